@@ -1,0 +1,1 @@
+"""Labelled images: one record type, and a reader for each format."""

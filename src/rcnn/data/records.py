@@ -1,0 +1,60 @@
+"""The one form that every data format is read into."""
+
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """An image and its N objects. Boxes are float32 xyxy, 0-based, in the pixels of the upright image."""
+
+    id: str | int
+    """The file's stem, or the id that a COCO file gives it."""
+    path: Path | None
+    """None where only the annotations were read."""
+    size: tuple[int, int]
+    boxes: np.ndarray
+    labels: np.ndarray
+    difficult: np.ndarray
+    crowd: np.ndarray
+    areas: np.ndarray
+    """For COCO's size ranges: the mask's area where the file has it, else the box's."""
+    digest: str = ""
+    """A hash of the image file."""
+    photo_id: str | None = None
+    """The photo's id at its source, such as Flickr."""
+
+    @property
+    def ignored(self) -> np.ndarray:
+        """Objects that count neither way."""
+        return self.difficult | self.crowd
+
+    @property
+    def file(self) -> Path:
+        assert self.path is not None, "only annotations were read"
+        return self.path
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: list[str]
+    splits: dict[str, list[Record]]
+    category_ids: list[int | str]
+    """Each class's id in COCO files."""
+    notes: list[str] = field(default_factory=list)
+    """What was repaired, left out or is worth knowing."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where each split came from, once they have been renamed for training."""
+
+    def object_counts(self, split: str) -> np.ndarray:
+        """Objects per class, less the ignored ones."""
+        labels = [record.labels[~record.ignored] for record in self.splits[split]]
+        return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))
+
+
+def class_key(name: str) -> str:
+    """Names with the same key are one class."""
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()

@@ -1,0 +1,127 @@
+"""Dividing a data set into the images that are fitted, validated on and tested on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from rcnn.data.loading import load_dataset
+from rcnn.data.reader import WHOLE_SET, Reader, some
+from rcnn.data.records import Dataset, Record
+from rcnn.errors import RcnnError
+
+
+@dataclass
+class Splits:
+    """A split left as None is chosen by its usual name or, failing that, held out of the training split."""
+
+    train_split: str | None = None
+    val_split: str | None = None
+    test_split: str | None = None
+    val_fraction: float = 0.1
+    test_fraction: float = 0.2
+    train_images: int | None = None
+    test_images: int | None = None
+    split_seed: int = 0
+    classes: list[str] | None = None
+    check_sizes: bool = True
+
+
+def usual_splits(available: Sequence[str]) -> tuple[str | None, str | None, str | None]:
+    """Which of a data set's splits are meant for training, validation and testing."""
+
+    def named(prefix: str) -> str | None:
+        matches = [name for name in available if name.lower().startswith(prefix) and name != "trainval"]
+        return min(matches, key=len, default=None)
+
+    train, val, test = named("train"), named("val"), named("test")
+    if "trainval" in available and (test or not (train and val)):
+        return "trainval", None, test
+    if train is None:
+        return WHOLE_SET if WHOLE_SET in available else None, None, None
+    return (train, val, test) if test else (train, None, val)
+
+
+def _shuffled(records: Sequence[Record], seed: int) -> list[Record]:
+    """By a hash of the name, so that a new image does not move the others to another split."""
+    return sorted(records, key=lambda record: xxhash.xxh3_64_intdigest(record.file.stem.encode(), seed))
+
+
+def seeded_sample(records: list[Record], count: int | None, seed: int) -> list[Record]:
+    chosen = set(_shuffled(records, seed)[:count])
+    return [record for record in records if record in chosen]
+
+
+def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Record], list[Record]]:
+    """The rest and the held-out part. A class's last image stays, and so do images that have a copy."""
+    copies = Counter(record.digest for record in records)
+    remaining = Counter(label for record in records for label in set(record.labels[~record.ignored]))
+    held: set[Record] = set()
+    for record in _shuffled(records, seed):
+        labels = set(record.labels[~record.ignored])
+        wanted = len(held) < max(round(fraction * len(records)), 1)
+        if wanted and copies[record.digest] == 1 and all(remaining[label] > 1 for label in labels):
+            held.add(record)
+            remaining.subtract(labels)
+    if not held or len(held) == len(records):
+        raise RcnnError(f"{len(records)} training images are too few to hold some out; label more")
+    return [record for record in records if record not in held], [
+        record for record in records if record in held
+    ]
+
+
+def _warnings(dataset: Dataset) -> list[str]:
+    notes = []
+    trained_on = {record.digest for record in dataset.splits["train"]}
+    for role in ("val", "test"):
+        if repeated := [record.file.name for record in dataset.splits[role] if record.digest in trained_on]:
+            notes.append(
+                f"{len(repeated)} {role} images are also training images, which flatters the score: {some(repeated)}"
+            )
+    for role in ("train", "test"):
+        counts = dataset.object_counts(role)
+        if not counts.any():
+            notes.append(f"the {role} split has no labels, so its detections are written but not scored")
+        elif absent := [name for name, count in zip(dataset.classes, counts, strict=True) if not count]:
+            notes.append(f"{len(absent)} classes have no {role} objects, and so no AP: {', '.join(absent)}")
+    return notes
+
+
+def load_splits(reader: Reader, splits: Splits) -> Dataset:
+    """The data set with the splits "train", "val" and "test"."""
+    train, val, test = splits.train_split, splits.val_split, splits.test_split
+    usual_train, usual_val, usual_test = usual_splits(reader.split_names())
+    if train is None:
+        train = "train" if val and usual_train == "trainval" else usual_train
+        val = val or (usual_val if usual_val != test else None)
+    if train is None:
+        raise RcnnError(f"set data.train_split to one of {some(reader.split_names(), 12)}")
+    if test is None and train != WHOLE_SET and usual_test not in (train, val):
+        test = usual_test
+    if val and val == test:
+        raise RcnnError("data.val_split and data.test_split must differ: thresholds are chosen on the first")
+
+    names = [name for name in (train, val, test) if name]
+    dataset = load_dataset(reader, names, classes=splits.classes, check_sizes=splits.check_sizes)
+    seed, training = splits.split_seed, dataset.splits[train]
+    if not dataset.object_counts(train).any():
+        raise RcnnError(f"the training split {train!r} has no labelled objects")
+    training, testing = (
+        (training, dataset.splits[test]) if test else hold_out(training, splits.test_fraction, seed)
+    )
+    training = seeded_sample(training, splits.train_images, seed + 1)
+    training, validation = (
+        (training, dataset.splits[val]) if val else hold_out(training, splits.val_fraction, seed)
+    )
+
+    roles = {
+        "train": training,
+        "val": validation,
+        "test": seeded_sample(testing, splits.test_images, seed + 1),
+    }
+    origins = {"train": train, "val": val, "test": test}
+    dataset = replace(
+        dataset, splits=roles, origins={k: v or f"held out of {train}" for k, v in origins.items()}
+    )
+    return replace(dataset, notes=dataset.notes + _warnings(dataset))
