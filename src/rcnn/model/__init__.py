@@ -1,0 +1,1 @@
+"""From an image and its boxes to features and scores."""

@@ -1,0 +1,144 @@
+"""Building backbones from torchvision and timm, with published, local or random weights."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+from rcnn.errors import RcnnError
+from rcnn.model.backbone import Architecture, Backbone, Head, flatten
+
+PUBLISHED, RANDOM = "published", "random"
+
+
+class TimmTrunk(nn.Module):
+    """Some of a timm model's feature maps, stacked at the resolution of the first."""
+
+    def __init__(self, model: Any, stages: tuple[int, ...]) -> None:
+        super().__init__()
+        self.model, self.stages = model, list(stages)
+        self.has_stages = hasattr(model, "forward_intermediates")
+        if self.has_stages and min(stages) >= 0:  # pruning would change what a negative index means
+            model.prune_intermediate_layers(self.stages)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.has_stages:
+            return self.model.forward_features(images)
+        first, *others = self.model.forward_intermediates(
+            images, indices=self.stages, norm=True, stop_early=True, intermediates_only=True
+        )
+        return torch.cat(
+            [first, *(F.interpolate(m, first.shape[2:], mode="bilinear") for m in others)], dim=1
+        )
+
+
+def _published_head(fc6: Any, fc7: Any, grid: int, dropout: float) -> Head:
+    """Published layers, linear or convolutional, with fc6's inputs in the order of `flatten`."""
+    width = len(fc6.weight)
+    layers = []
+    for source, weight in (
+        (fc6, flatten(fc6.weight.view(width, -1, grid, grid))),
+        (fc7, fc7.weight.flatten(1)),
+    ):
+        layer = nn.Linear(weight.shape[1], width, device="meta")
+        layer.weight, layer.bias = nn.Parameter(weight.detach().contiguous()), source.bias
+        layers.append(layer)
+    return Head(layers[0], layers[1], dropout)
+
+
+def _read_state(path: str) -> dict[str, Tensor]:
+    if path.endswith(".safetensors"):
+        return safetensors.torch.load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _alexnet(architecture: Architecture, weights: str) -> Backbone:
+    published = torchvision.models.AlexNet_Weights.IMAGENET1K_V1
+    model = torchvision.models.alexnet(weights=published if weights == PUBLISHED else None)
+    if weights not in (PUBLISHED, RANDOM):
+        model.load_state_dict(_read_state(weights))
+    head = _published_head(model.classifier[1], model.classifier[4], 6, architecture.dropout)
+    preprocessing = published.transforms()
+    return Backbone(
+        architecture,
+        model.features,
+        head,
+        grid=6,
+        mean=preprocessing.mean,
+        std=preprocessing.std,
+        head_is_pretrained=weights != RANDOM,
+    )
+
+
+def _timm(architecture: Architecture, weights: str) -> Backbone:
+    import timm  # slow to import, and AlexNet does without it
+
+    name = architecture.name
+    if not timm.is_model(name):
+        similar = ", ".join(timm.list_models(f"*{name[:6]}*")[:8]) or "see timm.list_models()"
+        raise RcnnError(f"there is no backbone {name!r}; choose alexnet or a timm model ({similar})")
+    options: dict[str, Any] = {"pretrained": weights != RANDOM, "num_classes": 0}
+    if weights not in (PUBLISHED, RANDOM):
+        options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
+    try:
+        model: Any = timm.create_model(name, dynamic_img_size=True, **options)
+    except TypeError:  # only transformers have that option
+        model = timm.create_model(name, **options)
+    preprocessing = {key: model.pretrained_cfg[key] for key in ("mean", "std")}
+
+    if isinstance(model, timm.models.vgg.VGG):
+        head = _published_head(model.pre_logits.fc1, model.pre_logits.fc2, 7, architecture.dropout)
+        return Backbone(
+            architecture, model.features, head, grid=7, head_is_pretrained=weights != RANDOM, **preprocessing
+        )
+
+    trunk = TimmTrunk(model, architecture.stages).eval()
+    patch_size = getattr(getattr(model, "patch_embed", None), "patch_size", (1,))[0]
+    side = max(round(architecture.crop_size / patch_size), 1) * patch_size
+    with torch.no_grad():
+        channels = trunk(torch.zeros(1, 3, side, side)).shape[1]
+    grid, width = architecture.grid, architecture.head_width
+    head = Head(nn.Linear(channels * grid**2, width), nn.Linear(width, width), architecture.dropout)
+    return Backbone(
+        architecture, trunk, head, grid=grid, head_is_pretrained=False, patch_size=patch_size, **preprocessing
+    )
+
+
+BUILDERS: dict[str, Callable[[Architecture, str], Backbone]] = {"alexnet": _alexnet}
+"""Backbones by name. Every other name is timm's."""
+
+
+def _is_pretrained_here(weights: str) -> bool:
+    if not weights.endswith(".safetensors"):
+        return False
+    with safetensors.safe_open(weights, "pt") as stored:
+        return "head.fc6.weight" in stored.keys()  # noqa: SIM118
+
+
+def build_backbone(architecture: Architecture, weights: str = PUBLISHED) -> Backbone:
+    """`weights` is "published", "random", or a file: the library's state dict, or `rcnn pretrain`'s result."""
+    name = architecture.name
+    if weights not in (PUBLISHED, RANDOM) and not Path(weights).is_file():
+        raise RcnnError(f"backbone.weights={weights} is not a file; give one, or {PUBLISHED} or {RANDOM}")
+    build = BUILDERS.get(name, _timm)
+    try:
+        if _is_pretrained_here(weights):
+            backbone = build(architecture, RANDOM)
+            backbone.load_state_dict(_read_state(weights))
+            backbone.head_is_pretrained = True
+        else:
+            backbone = build(architecture, weights)
+    except RcnnError:
+        raise
+    except Exception as error:  # hubs, unpicklers and models each raise their own kinds
+        reason = " ".join(str(error).split())[:300]
+        advice = ""
+        if weights == PUBLISHED:
+            advice = " With no network, copy its weights here and set backbone.weights=FILE."
+        raise RcnnError(f"cannot build {name} with {weights} weights: {reason}.{advice}") from error
+    return backbone.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
