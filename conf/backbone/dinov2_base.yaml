@@ -1,0 +1,6 @@
+# Self-supervised on LVD-142M.
+defaults:
+  - timm
+  - _self_
+
+name: vit_base_patch14_dinov2.lvd142m

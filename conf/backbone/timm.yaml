@@ -1,0 +1,8 @@
+# Any timm model that has a feature map: backbone=timm backbone.name=NAME
+name: ???
+weights: published  # or random, or a file
+crop_size: 224
+stages: [-1]  # the model's maps that are stacked into pool5
+grid: 4  # pool5's side
+head_width: 512  # of the new fc6 and fc7
+dropout: 0

@@ -1,0 +1,4 @@
+root: ???
+reader:
+  _target_: rcnn.data.coco.CocoReader
+  root: ${data.root}

@@ -1,0 +1,4 @@
+root: ???
+reader:
+  _target_: rcnn.data.voc.VocReader
+  root: ${data.root}

@@ -1,0 +1,6 @@
+defaults:
+  - fast
+  - _self_
+
+kind: opencv
+size: 500

@@ -1,0 +1,6 @@
+defaults:
+  - fast
+  - _self_
+
+mode: quality
+limit: 10000

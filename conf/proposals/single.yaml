@@ -1,0 +1,5 @@
+defaults:
+  - fast
+  - _self_
+
+mode: single

@@ -1,0 +1,7 @@
+# @package _global_
+# SVMs against the network's own softmax.
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      classifier: svm,softmax

@@ -1,0 +1,7 @@
+# @package _global_
+# With and without box regression.
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      bbox.enabled: true,false

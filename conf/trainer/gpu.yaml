@@ -1,0 +1,5 @@
+# One GPU, or an error.
+accelerator: gpu
+distributed: false
+devices: null
+num_nodes: null

@@ -1,0 +1,3 @@
+from rcnn.cli.app import main
+
+main()

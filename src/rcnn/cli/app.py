@@ -1,0 +1,201 @@
+"""The `rcnn` command. Each subcommand imports its own work, so that --help answers at once."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from rcnn.errors import RcnnError
+
+app = typer.Typer(
+    help="R-CNN: train, evaluate and use object detectors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+hydra_command = app.command(context_settings={"ignore_unknown_options": True})
+
+Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides and flags.", show_default=False)]
+DetectorPath = Annotated[Path, Argument(metavar="DETECTOR", help="A detector file, or a run folder.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Format = Annotated[str | None, Option(help="voc, coco or yolo. Default: told from the files.")]
+Proposals = Annotated[
+    Path | None, Option(help="A .json or .npz of boxes by image stem, in place of the search.")
+]
+
+
+@hydra_command
+def train(overrides: Overrides = None) -> None:
+    """Propose, fine-tune, fit SVMs and regressors, evaluate, and save a detector.
+
+    \b
+    rcnn train warp=anisotropic padding=16                  generated data, ResNet-18
+    rcnn train experiment=best data=voc data.root=FOLDER    your data: voc, coco or yolo
+    rcnn train --multirun svm.negative_iou=0.2,0.3          a sweep
+    rcnn train study=warp                                   layers, classifier, regression or warp
+    rcnn train --cfg job                                    show every setting
+
+    \b
+    experiment=best|fast|paper   regions=crop|shared   trainer=auto|cpu|gpu|ddp   logger=csv|wandb
+    backbone=resnet18|alexnet|vgg16|dinov2_small|dinov2_base|convnext_tiny|timm
+    proposals=fast|single|quality|opencv|file   run_dir=FOLDER   cache_dir=FOLDER   seed=N
+    """
+    from rcnn.cli.train import train
+
+    train(overrides or [])
+
+
+@hydra_command
+def pretrain(overrides: Overrides = None) -> None:
+    """Train a backbone to classify root=FOLDER, which holds train/CLASS/* and val/CLASS/*."""
+    from rcnn.cli.launch import run_hydra
+    from rcnn.cli.pretrain import pretrain
+
+    run_hydra("pretrain", overrides or [], pretrain)
+
+
+@hydra_command
+def fetch(overrides: Overrides = None) -> None:
+    """Download the data and weights that `rcnn train` needs with the same overrides."""
+    from rcnn.cli.launch import run_hydra
+    from rcnn.cli.train import fetch
+
+    run_hydra("config", overrides or [], fetch)
+
+
+@app.command()
+def detect(
+    detector: DetectorPath,
+    paths: Annotated[list[Path], Argument(help="Images, and folders of them.")],
+    json: Annotated[Path | None, Option(help="Write a JSON file.")] = None,
+    csv: Annotated[Path | None, Option(help="Write a CSV file.")] = None,
+    coco: Annotated[Path | None, Option(help="Write a COCO results file.")] = None,
+    coco_images: Annotated[Path | None, Option(help="A COCO file whose image ids --coco should use.")] = None,
+    draw: Annotated[Path | None, Option(help="Write drawings into this folder.")] = None,
+    voc: Annotated[Path | None, Option(help="Write VOC labels into this folder.")] = None,
+    yolo: Annotated[Path | None, Option(help="Write YOLO labels into this folder.")] = None,
+    min_score: Annotated[
+        float | None, Option(min=0, max=1, help="Default: each class's own threshold.")
+    ] = None,
+    proposals: Proposals = None,
+    device: Device = None,
+) -> None:
+    """Detect objects. With no output option, print them."""
+    from rcnn.cli.detect import Outputs, detect, load_detector
+
+    outputs = Outputs(json, csv, coco, draw, voc, yolo)
+    detect(load_detector(detector, device), paths, outputs, min_score, proposals, coco_images)
+
+
+@app.command()
+def evaluate(
+    source: Annotated[Path, Argument(help="A detector, a folder of comp4 files, or a COCO results file.")],
+    data: Annotated[Path, Option(help="The labelled data.")],
+    split: Annotated[str | None, Option(help="Default: the test split.")] = None,
+    metric: Annotated[Literal["voc07", "voc12", "coco"], Option()] = "voc07",
+    json: Annotated[Path | None, Option(help="Write the scores to this file.")] = None,
+    results: Annotated[Path | None, Option(help="Write comp4 files and coco.json into this folder.")] = None,
+    format: Format = None,
+    proposals: Proposals = None,
+    device: Device = None,
+) -> None:
+    """Score detections against a labelled split."""
+    from rcnn.cli.evaluate import evaluate
+
+    evaluate(source, data, format, split, metric, json, results, proposals, device)
+
+
+@app.command()
+def audit(
+    data: Annotated[Path, Argument(help="A labelled data set.")],
+    split: Annotated[
+        list[str] | None, Option(help="Repeatable. Default: those that training would use.")
+    ] = None,
+    against: Annotated[
+        Path | None, Option(help="Another data set or image folder to find duplicates in.")
+    ] = None,
+    against_split: Annotated[list[str] | None, Option(help="Repeatable. Default: all of it.")] = None,
+    recall_images: Annotated[int, Option(min=0, help="Measure proposal recall on this many images.")] = 500,
+    json: Annotated[Path | None, Option(help="Write the findings to this file.")] = None,
+    format: Format = None,
+) -> None:
+    """Look at a data set before training: counts, sizes, problems, proposal recall and duplicates."""
+    from rcnn.cli.audit import audit
+
+    audit(data, format, split or [], against, against_split or [], recall_images, json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(help="Run folders, or folders of them.")],
+    csv: Annotated[Path | None, Option(help="Write the table to this file.")] = None,
+    plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
+    paper: Annotated[
+        bool, Option("--paper", help="Add the paper's AlexNet figures, where it has them.")
+    ] = False,
+) -> None:
+    """Print runs as a table of the settings that differ and their scores."""
+    from rcnn.reports.comparison import Comparison, find_runs
+    from rcnn.reports.tables import print_table
+
+    comparison = Comparison(find_runs(runs), paper)
+    print_table(comparison.header, comparison.rows)
+    if csv:
+        comparison.write_csv(csv)
+    if plot:
+        comparison.write_plot(plot)
+
+
+@app.command()
+def units(
+    detector: DetectorPath,
+    data: Annotated[Path, Option(help="A labelled data set, or with no --split a folder of images.")],
+    split: Annotated[str | None, Option(help="Best a split that the detector was not trained on.")] = None,
+    unit: Annotated[list[str] | None, Option(help="ROW,COLUMN,CHANNEL; repeatable. Default: picked.")] = None,
+    count: Annotated[int, Option(min=1, help="How many units to pick.")] = 8,
+    top: Annotated[int, Option(min=1, help="How many regions to show for each.")] = 10,
+    out: Annotated[Path, Option(help="The JPEG to write.")] = Path("units.jpg"),
+    device: Device = None,
+) -> None:
+    """Show the regions that pool5 units respond to most."""
+    from rcnn.cli.detect import load_detector
+    from rcnn.cli.units import show_units
+
+    show_units(load_detector(detector, device), data, split, unit or [], count, top, out)
+
+
+@app.command()
+def cache(
+    cache_dir: Annotated[
+        Path | None, Option(help="Default: RCNN_CACHE_DIR, or the user's cache folder.")
+    ] = None,
+    older_than: Annotated[
+        float | None, Option(min=0, help="Prune what was last used this many days ago.")
+    ] = None,
+    max_gb: Annotated[
+        float | None, Option(min=0, help="Prune the least recently used, down to this size.")
+    ] = None,
+    kind: Annotated[str | None, Option(help="Prune only entries of this kind.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be pruned.")] = False,
+) -> None:
+    """Show what the cache holds, and prune it. Running jobs compute again whatever they miss."""
+    from rcnn.cli.cache import show_cache
+
+    show_cache(cache_dir, older_than, max_gb, kind, dry_run)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    log = logging.getLogger("rcnn")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="rcnn")
+    except (RcnnError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,33 @@
+"""rcnn cache."""
+
+from pathlib import Path
+
+from rcnn.cli.places import default_cache_dir
+from rcnn.errors import RcnnError
+from rcnn.reports.tables import print_table
+from rcnn.training.cache import KINDS, Cache
+from rcnn.training.disk import in_units
+
+
+def show_cache(
+    root: Path | None, older_than: float | None, max_gb: float | None, kind: str | None, dry_run: bool
+) -> None:
+    cache = Cache(root or default_cache_dir())
+    if kind not in (None, *KINDS):
+        raise RcnnError(f"there is no kind {kind!r}; choose from {', '.join(KINDS)}")
+    if older_than is not None or max_gb is not None:
+        files = cache.prunable(older_than, None if max_gb is None else max_gb * 1e9, kind)
+        for file in [] if dry_run else files:
+            file.path.unlink(missing_ok=True)
+        print(
+            f"{'Would prune' if dry_run else 'Pruned'} {len(files)} entries, {in_units(sum(f.size for f in files))}."
+        )
+
+    sizes: dict[str, list[int]] = {name: [] for name in (*KINDS, "total")}
+    for file in cache.files():
+        sizes[file.kind].append(file.size)
+        sizes["total"].append(file.size)
+    print(cache.root)
+    print_table(
+        ["kind", "entries", "size"], ([name, len(each), in_units(sum(each))] for name, each in sizes.items())
+    )

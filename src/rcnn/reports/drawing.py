@@ -1,0 +1,79 @@
+"""Detections drawn on their image."""
+
+import colorsys
+import io
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from rcnn.data.images import resize
+from rcnn.files import write_bytes
+from rcnn.model.postprocess import Detections
+
+SIGNATURE = b"Drawn by rcnn"
+_MIN_SIDE = 640  # smaller images are enlarged, so that captions do not hide them
+
+
+def class_colour(label: int) -> tuple[int, ...]:
+    hue = (0.12 + label * 0.618) % 1  # golden-ratio steps keep neighbouring labels apart
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))
+
+
+@cache
+def font(size: int) -> ImageFont.FreeTypeFont:
+    import matplotlib  # for its DejaVu, which has the accents that Pillow's own font lacks
+
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+
+
+def caption(
+    canvas: ImageDraw.ImageDraw, text: str, x: float, y: float, size: int, colour: tuple[int, ...]
+) -> None:
+    """Black text on a coloured tab above (x, y), moved as needed to stay in the picture."""
+    width, height = canvas.textlength(text, font(size)) + 4, size + 4
+    x, y = max(min(x, canvas.im.size[0] - width), 0), max(y - height, 0)
+    canvas.rectangle((x, y, x + width, y + height), colour)
+    canvas.text((x + 2, y + 1), text, "black", font(size))
+
+
+def draw(
+    image: np.ndarray,
+    detections: Detections,
+    classes: Sequence[str],
+    *,
+    truth: np.ndarray | None = None,
+    longest_side: int | None = None,
+) -> Image.Image:
+    """Each detection with its class and probability, over any `truth` boxes in thin white."""
+    height, width = image.shape[:2]
+    side = longest_side or max(height, width, _MIN_SIDE)
+    scale = side / max(height, width)
+    picture = Image.fromarray(resize(image, (max(round(width * scale), 1), max(round(height * scale), 1))))
+    canvas = ImageDraw.Draw(picture)
+    for box in [] if truth is None else (truth * scale).tolist():
+        canvas.rectangle(box, outline="white")
+    columns = (
+        (detections["boxes"] * scale).tolist(),
+        detections["scores"].tolist(),
+        detections["labels"].tolist(),
+    )
+    weakest_first = list(zip(*columns, strict=True))[::-1]
+    for box, _, label in weakest_first:
+        canvas.rectangle(box, outline=class_colour(label), width=max(side // 300, 2))
+    for box, score, label in weakest_first:
+        text = f"{' '.join(classes[label].split())} {score:.2f}"
+        caption(canvas, text, box[0], box[1], max(side // 55, 12), class_colour(label))
+    return picture
+
+
+def jpeg(picture: Image.Image) -> bytes:
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=88, comment=SIGNATURE)
+    return content.getvalue()
+
+
+def save(picture: Image.Image, path: Path) -> None:
+    write_bytes(path, jpeg(picture))
