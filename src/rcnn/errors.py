@@ -1,5 +1,6 @@
 """The error that users are meant to read."""
 
+import sys
 from collections.abc import Sequence
 
 
@@ -12,3 +13,9 @@ def refuse(problems: Sequence[str], subject: str) -> None:
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise RcnnError("\n  ".join([f"{count} in {subject}:", *problems]))
+
+
+def complain(error: Exception) -> int:
+    """Print an error as the commands do, and give their exit code."""
+    print(f"error: {error}", file=sys.stderr)
+    return 1

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from rcnn.errors import RcnnError
+from rcnn.errors import RcnnError, complain
 
 app = typer.Typer(
     help="R-CNN: train, evaluate and use object detectors.",
@@ -197,5 +197,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="rcnn")
     except (RcnnError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(complain(error))

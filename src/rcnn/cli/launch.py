@@ -24,7 +24,7 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from rcnn.cli.checks import check_settings
 from rcnn.cli.schema import JobConfig
-from rcnn.errors import RcnnError
+from rcnn.errors import RcnnError, complain
 from rcnn.reports.tracking import tracker
 from rcnn.training.run_folder import claim, fingerprint, flat
 
@@ -82,7 +82,10 @@ def run_hydra(config_name: str, arguments: Sequence[str], task: Callable[[Any], 
 
     def job(config: DictConfig) -> None:
         sys.argv = command_line  # Lightning starts the other ranks by running it again
-        task(typed(config))
+        try:
+            task(typed(config))
+        except (RcnnError, OSError) as error:
+            sys.exit(complain(error))  # past Hydra, which would add a report of its own
 
     quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
     sys.argv = [

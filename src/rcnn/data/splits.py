@@ -73,12 +73,13 @@ def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Re
 
 def _warnings(dataset: Dataset) -> list[str]:
     notes = []
-    trained_on = {record.digest for record in dataset.splits["train"]}
-    for role in ("val", "test"):
-        if repeated := [record.file.name for record in dataset.splits[role] if record.digest in trained_on]:
+    seen: set[str] = set()
+    for role, records in dataset.splits.items():
+        if repeated := [record.file.name for record in records if record.digest in seen]:
             notes.append(
                 f"{len(repeated)} {role} images are also training images, which flatters the score: {some(repeated)}"
             )
+        seen |= {record.digest for record in records}
     for role in ("train", "test"):
         counts = dataset.object_counts(role)
         if not counts.any():

@@ -24,7 +24,7 @@ from rcnn.model.sampling import sample_map, sample_pixels
 from rcnn.model.warp import Warp
 
 PRECISIONS = ("auto", "float32", "mixed")
-_MIN_TRUNK_INPUT = 64
+_MIN_TRUNK_INPUT, _CNN_STRIDE = 64, 32
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ class RegionEncoder(nn.Module, ABC):
             return self.backbone.head(pool5, layer).float()
 
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
+        if not len(boxes):
+            return torch.zeros(0, self.backbone.width("pool5"), device=self.device)
         return self.pool5(self.sample(source.to(self.device), boxes.to(self.device), image_size))
 
     @torch.no_grad()
@@ -100,15 +102,15 @@ class RegionEncoder(nn.Module, ABC):
         std = torch.tensor(self.backbone.std, device=device) * 255
         return None if mean is None else std.new_tensor(mean), std
 
-    def _whole_patches(self, length: float) -> int:
-        patch = self.backbone.patch_size
-        return max(round(length / patch), 1) * patch
+
+def _multiple(length: float, step: int) -> int:
+    return max(round(length / step), 1) * step
 
 
 class CropEncoder(RegionEncoder):
     @property
     def crop_size(self) -> int:
-        return self._whole_patches(self.backbone.architecture.crop_size)
+        return _multiple(self.backbone.architecture.crop_size, self.backbone.patch_size)
 
     def source(self, image: np.ndarray) -> Tensor:
         return torch.from_numpy(shrink(image, self.encoding.image_size))
@@ -139,7 +141,9 @@ class SharedEncoder(RegionEncoder):
     def source(self, image: np.ndarray) -> Tensor:
         height, width = image.shape[:2]
         scale = self.encoding.image_size / max(height, width)
-        width, height = (self._whole_patches(max(side * scale, _MIN_TRUNK_INPUT)) for side in (width, height))
+        # Whole cells, so that the map covers exactly the image. Small patches are a hierarchy's first step.
+        cell = self.backbone.patch_size if self.backbone.patch_size > 4 else _CNN_STRIDE
+        width, height = (_multiple(max(side * scale, _MIN_TRUNK_INPUT), cell) for side in (width, height))
         pixels = torch.from_numpy(resize(image, (width, height))).to(self.device)
         mean, std = self._normalisation(self.device)
         assert mean is not None

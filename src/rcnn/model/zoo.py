@@ -1,6 +1,9 @@
 """Building backbones from torchvision and timm, with published, local or random weights."""
 
+import sys
 from collections.abc import Callable
+from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -75,12 +78,20 @@ def _alexnet(architecture: Architecture, weights: str) -> Backbone:
     )
 
 
-def _timm(architecture: Architecture, weights: str) -> Backbone:
-    import timm  # slow to import, and AlexNet does without it
+def _import_timm() -> Any:
+    """Only when needed, as it is slow. It is kept from importing wandb, which it wants for its own scripts."""
+    hides_wandb = sys.modules.setdefault("wandb", None) is None  # type: ignore[arg-type]
+    try:
+        return import_module("timm")
+    finally:
+        if hides_wandb:
+            del sys.modules["wandb"]
 
-    name = architecture.name
+
+def _timm(architecture: Architecture, weights: str) -> Backbone:
+    timm, name = _import_timm(), architecture.name
     if not timm.is_model(name):
-        similar = ", ".join(timm.list_models(f"*{name[:6]}*")[:8]) or "see timm.list_models()"
+        similar = ", ".join(get_close_matches(name, timm.list_models(), 8)) or "see timm.list_models()"
         raise RcnnError(f"there is no backbone {name!r}; choose alexnet or a timm model ({similar})")
     options: dict[str, Any] = {"pretrained": weights != RANDOM, "num_classes": 0}
     if weights not in (PUBLISHED, RANDOM):

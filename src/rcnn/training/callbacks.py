@@ -11,6 +11,7 @@ from filelock import BaseFileLock, Timeout
 from rcnn.training import ranks, stages
 from rcnn.training.assessment import assess
 from rcnn.training.experiment import Experiment
+from rcnn.training.module import RegionClassifier
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +77,14 @@ class Prepare(Stage):
 
     def _settle(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self.tuned:
-            module.load_state_dict(self.tuned)
+            module.load_state_dict(self.tuned, strict=module.strict_loading)
         module.to(trainer.strategy.root_device).eval()
         self.experiment.open_store()
 
     def on_fit_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self.lock and self.lock.is_locked:
-            self.experiment.cache.write(self.experiment.tuned_weights, module.state_dict())
+            assert isinstance(module, RegionClassifier)
+            self.experiment.cache.write(self.experiment.tuned_weights, module.trained_state())
             self.lock.release()
         module.zero_grad()
         self._settle(trainer, module)  # Lightning has moved the module to the CPU

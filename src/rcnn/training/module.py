@@ -53,6 +53,15 @@ class RegionClassifier(pl.LightningModule):
         for parameter in self.classifier.parameters():
             nn.init.zeros_(parameter)  # so the order of the classes does not matter
         encoder.backbone.trunk.requires_grad_(settings.train_trunk)
+        self.strict_loading = settings.train_trunk
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """The state dict, less a frozen trunk."""
+        state, keeps_all = self.state_dict().items(), self.settings.train_trunk
+        return {name: value for name, value in state if keeps_all or not name.startswith("encoder.backbone.trunk.")}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = self.trained_state()
 
     def train(self, mode: bool = True) -> "RegionClassifier":
         super().train(mode)

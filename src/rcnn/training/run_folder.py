@@ -16,7 +16,7 @@ from rcnn.training.cache import digest
 
 log = logging.getLogger(__name__)
 
-_MACHINERY = ("run_dir", "cache_dir", "workers", "trainer.", "logger.", "report.")
+_MACHINERY = ("run_dir", "cache_dir", "data.reader.root", "workers", "trainer.", "logger.", "report.")
 _BOOKKEEPING = (".checkpoint_every", ".val_every", ".val_batches")
 _OUTPUTS = {
     "detector.safetensors",

@@ -1,0 +1,12 @@
+# @package _global_
+# `fast`, with a frozen DINOv2-B and more proposals.
+defaults:
+  - fast
+  - _self_
+  - override /backbone: dinov2_base
+
+image_size: 364
+
+proposals:
+  size: 320
+  limit: 1000

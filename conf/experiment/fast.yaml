@@ -1,0 +1,33 @@
+# @package _global_
+# A frozen DINOv2-S at a small size: for quick training and detection on a CPU.
+defaults:
+  - override /backbone: dinov2_small
+  - override /regions: shared
+
+image_size: 322
+padding: 40
+precision: mixed
+
+proposals:
+  size: 288
+  min_size: 5
+  duplicate_iou: 0.85
+  limit: 700
+
+finetune:
+  steps: 3000
+  warmup: 50
+
+svm:
+  c: 0.005
+  negative_iou: 0.2
+
+bbox:
+  min_iou: 0.5
+  ridge_lambda: 1000
+  max_pairs: 4000
+  shared_lambda: 1000
+
+postprocess:
+  vote_iou: 0.5
+  candidates: 2000

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from helpers import train
+from hypothesis import settings
+
+from rcnn import Detector
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """One cache for the session, and no W&B account, whatever the machine has."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "RCNN_CACHE_DIR"):
+            patch.setenv(name, str(home / name.lower()))
+        yield home / "rcnn_cache_dir"
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def run_dir(cache_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(run_dir, cache_dir):
+    """The VOC folder that `run_dir` was trained on."""
+    return cache_dir / "data/shapes-21-9"
+
+
+@pytest.fixture(scope="session")
+def detector(run_dir):
+    return Detector.load(run_dir / "detector.safetensors")

@@ -1,0 +1,136 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import metrics, write
+from PIL import Image
+from torchmetrics.detection import MeanAveragePrecision
+from torchvision.utils import draw_bounding_boxes
+
+from rcnn import Detector, RcnnError
+from rcnn.data.images import load_image
+from rcnn.model.postprocess import Postprocess
+
+
+@pytest.fixture
+def photo(shapes):
+    return shapes / "JPEGImages/test0000.jpg"
+
+
+def test_a_loaded_detector_gives_the_detections_that_were_scored(detector, run_dir, shapes):
+    scored = json.loads((run_dir / "results/coco.json").read_text())
+    for path in sorted(shapes.glob("JPEGImages/test*")):
+        found, rows = detector(path, min_score=0), [row for row in scored if row["image_id"] == path.stem]
+        assert [detector.category_ids[label] for label in found["labels"]] == [
+            row["category_id"] for row in sorted(rows, key=lambda row: -row["score"])
+        ]
+        rows.sort(key=lambda row: -row["score"])
+        np.testing.assert_allclose(found["scores"], [row["score"] for row in rows], atol=1e-5)
+        np.testing.assert_allclose(found["boxes"][:, :2], [row["bbox"][:2] for row in rows], atol=0.01)
+
+
+def test_every_kind_of_input_gives_the_same_result(detector, photo):
+    pixels, expected = load_image(photo), detector(photo)
+    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
+    assert len(expected["boxes"])
+    for found in [*detector([str(photo), Image.open(photo), pixels, tensor / 255]), *detector(tensor[None])]:
+        torch.testing.assert_close(found, expected)
+
+
+def test_thresholds_are_per_class_unless_a_score_is_given(detector, photo, run_dir):
+    everything, shown = detector(photo, min_score=0), detector(photo)
+    thresholds = torch.tensor(list(metrics(run_dir)["thresholds"].values()))
+    assert torch.equal(
+        shown["scores"], everything["scores"][everything["scores"] >= thresholds[everything["labels"]]]
+    )
+    assert len(detector(photo, min_score=0.3)["scores"]) == (everything["scores"] >= 0.3).sum()
+
+
+def test_torchvision_and_torchmetrics_take_the_result_as_it_is(detector, photo):
+    found, image = detector(photo), torch.from_numpy(load_image(photo)).permute(2, 0, 1)
+    assert not torch.equal(
+        draw_bounding_boxes(image, found["boxes"], [detector.classes[n] for n in found["labels"]]), image
+    )
+    assert MeanAveragePrecision()([found], [found])["map"] == 1
+
+
+def test_own_proposals(detector, photo):
+    boxes = detector.propose(load_image(photo))
+    torch.testing.assert_close(detector(photo, proposals=boxes.numpy()), detector(photo))
+    assert detector(photo, 0, proposals=torch.zeros(0, 4))["boxes"].shape == (0, 4)
+    with pytest.raises(RcnnError, match="x1 ≤ x2"):
+        detector(photo, proposals=np.array([[9, 9, 3, 3]]))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (8, 2000), (2000, 8), (3000, 4000)])
+def test_odd_and_large_images(detector, shape):
+    boxes = detector(np.full((*shape, 3), 77, np.uint8), min_score=0)["boxes"]
+    assert (boxes >= 0).all() and (boxes[:, 2:] <= torch.tensor(shape[::-1])).all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_cuda_agrees_with_the_cpu(detector, run_dir, photo):
+    on_gpu = Detector.load(run_dir, "cuda")(photo, min_score=0)
+    torch.testing.assert_close(
+        on_gpu["scores"][:3], detector(photo, min_score=0)["scores"][:3], atol=0.05, rtol=0
+    )
+
+
+def test_refining_before_or_after_suppression_and_voting():
+    proposals = torch.tensor([[0.0, 0, 10, 10], [20, 0, 30, 10]])
+    refined, scores = torch.tensor([[[10.0, 0, 20, 10]], [[12, 0, 22, 10]]]), torch.tensor([[5.0], [4.9]])
+    assert Postprocess()(proposals, refined, scores)["boxes"].tolist() == [[10, 0, 20, 10]]
+    assert torch.equal(Postprocess(refine_first=False)(proposals, refined, scores)["boxes"], refined[:, 0])
+    assert Postprocess(vote_iou=0.5)(proposals, refined, scores)["boxes"][0].tolist() == pytest.approx(
+        [11, 0, 21, 10]
+    )
+
+
+class Bomb:
+    def __reduce__(self):
+        return Path.touch, (Path("exploded"),)
+
+
+def test_bad_files_give_clear_errors_and_run_no_code(run_dir, tmp_path):
+    good = run_dir / "detector.safetensors"
+    with safetensors.safe_open(good, "pt") as stored:
+        header = json.loads(stored.metadata()["rcnn"])
+
+    def with_header(**changes):
+        return safetensors.torch.save({"x": torch.zeros(1)}, {"rcnn": json.dumps(header | changes)})
+
+    for content, cause in [
+        (good.read_bytes()[:-10], "cut off"),
+        (pickle.dumps(Bomb()), "not a safetensors file"),
+        (safetensors.torch.save({"x": torch.zeros(1)}), "not an rcnn detector"),
+        (with_header(format=2), "upgrade"),
+        (with_header(), "damaged"),
+    ]:
+        with pytest.raises(RcnnError, match=cause):
+            Detector.load(write(tmp_path / "d.safetensors", content))
+    assert not (tmp_path / "exploded").exists()
+
+
+def imported_by(code):
+    result = subprocess.run(
+        [sys.executable, "-c", f"import sys\n{code}\nprint(*sys.modules)"], capture_output=True, check=True
+    )
+    return set(result.stdout.decode().split())
+
+
+def test_detecting_needs_no_training_library_and_no_network(run_dir, photo, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    modules = imported_by(f"import rcnn; rcnn.Detector.load({str(run_dir)!r})({str(photo)!r})")
+    assert "torch" in modules and not modules & {"pytorch_lightning", "hydra", "sklearn", "wandb"}
+
+
+def test_help_does_not_import_torch():
+    code = "from rcnn.cli.app import app\nfor c in [], ['train'], ['detect']: app([*c, '--help'], standalone_mode=False)"
+    assert "torch" not in imported_by(code)

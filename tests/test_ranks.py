@@ -1,0 +1,80 @@
+import json
+import socket
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from helpers import REPO, TINY, metrics
+
+SPY = [str(REPO / "tests/spy.py"), "train", *TINY, "run_dir=run"]
+
+
+def events(folder, kind):
+    """By rank."""
+    lines = [path.read_text().splitlines() for path in sorted(folder.glob("spy-*.jsonl"))]
+    return [[line for line in own if json.loads(line)[0] == kind] for own in lines]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    subprocess.run([sys.executable, *SPY, "cache_dir=cache"], cwd=folder, check=True)
+    return folder
+
+
+def assert_same_work_and_score(folder, alone):
+    first, second = events(folder, "region")
+    assert len(first) == len(second) == 12 * 64
+    assert Counter(first + second) == Counter(events(alone, "region")[0])
+    first, second = events(folder, "features")
+    assert len({*first, *second}) == len(first + second) == 30 and abs(len(first) - len(second)) <= 3
+    assert metrics(folder / "run")["map"] == pytest.approx(metrics(alone / "run")["map"], abs=0.01)
+
+
+def test_two_ranks_do_the_work_of_one_process(alone, tmp_path):
+    subprocess.run([sys.executable, *SPY, "cache_dir=cache", "trainer=ddp", "trainer.devices=2"], check=True)
+    assert_same_work_and_score(tmp_path, alone)
+    first, second = events(tmp_path, "proposals")
+    assert first and second and sorted(first + second) == sorted(events(alone, "proposals")[0])
+
+
+def test_two_torchrun_nodes_each_with_its_own_cache(alone, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    nodes = [
+        subprocess.Popen([*torchrun, f"--node-rank={n}", *SPY, f"cache_dir=cache{n}", "trainer=ddp"])
+        for n in (0, 1)
+    ]
+    try:
+        assert [node.wait(300) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert_same_work_and_score(tmp_path, alone)
+
+
+def test_fewer_images_and_classes_than_ranks(tmp_path):
+    settings = (
+        "data.test_images=1",
+        "data.train_images=4",
+        "data.classes=[star]",
+        "regions=shared",
+        "image_size=128",
+    )
+    subprocess.run(
+        [sys.executable, *SPY, "cache_dir=cache", "trainer=ddp", *settings, "bbox.shared_lambda=10"],
+        check=True,
+    )
+    for kind in ("maps", "features"):
+        first, second = events(tmp_path, kind)
+        assert len({*first, *second}) == len(first + second) == 5
+    assert (tmp_path / "run/detector.safetensors").exists()
