@@ -13,6 +13,7 @@ defaults:
 warp: anisotropic  # or isotropic, isotropic_context
 padding: 16  # pixels of context in a 227 px crop
 mean: dataset  # or region (each crop's own), backbone (its pre-training set's)
+min_object_size: null  # raise image_size, up to twice, until each class's median object is about this many pixels
 classifier: svm  # or softmax: the fine-tuned network's own
 
 finetune:

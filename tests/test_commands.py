@@ -12,9 +12,9 @@ from pycocotools.coco import COCO
 from rcnn import Detector
 from rcnn.data.duplicates import find_duplicates
 from rcnn.data.formats import open_data
+from rcnn.data.images import load_image
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import ImageFolderReader
-from rcnn.data.images import load_image
 from rcnn.reports.units import Unit, top_responses
 from rcnn.training.cache import Cache, Key, digest
 

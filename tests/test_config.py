@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from itertools import product
 
 import pytest
 import yaml

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import RCNN, TINY, metrics, train
+from helpers import RCNN, TINY, train
 
 STAGES = ["finetune", "features", "svm", "proposals", "evaluation", "sources", "regression"]
 SETTINGS = [*TINY, "backbone.dropout=0.3"]  # so that the random state must be restored too

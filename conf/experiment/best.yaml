@@ -9,4 +9,10 @@ image_size: 364
 
 proposals:
   size: 320
-  limit: 1000
+  limit: 1200
+
+finetune:
+  steps: 3000
+
+postprocess:
+  second_pass: 200

@@ -5,17 +5,18 @@ defaults:
   - override /regions: shared
 
 image_size: 322
+min_object_size: 36
 padding: 40
 precision: mixed
 
 proposals:
   size: 288
   min_size: 5
-  duplicate_iou: 0.85
-  limit: 700
+  duplicate_iou: 0.75
+  limit: 800
 
 finetune:
-  steps: 3000
+  steps: 2500
   warmup: 50
 
 svm:
@@ -24,10 +25,11 @@ svm:
 
 bbox:
   min_iou: 0.5
-  ridge_lambda: 1000
+  ridge_lambda: 300
   max_pairs: 4000
   shared_lambda: 1000
 
 postprocess:
   vote_iou: 0.5
+  second_pass: 100
   candidates: 2000

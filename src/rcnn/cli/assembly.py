@@ -1,5 +1,6 @@
 """From a config to the library's objects."""
 
+import logging
 import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -21,6 +22,8 @@ from rcnn.proposals.search import Search
 from rcnn.proposals.stored import StoredProposals
 from rcnn.training.cache import Cache
 from rcnn.training.experiment import Experiment, mean_colour
+
+log = logging.getLogger(__name__)
 
 
 def dataset_from(config: DataConfig) -> Dataset:
@@ -62,6 +65,16 @@ def _scoring_layer(config: RunConfig, backbone: Backbone) -> str:
     return config.svm.layer
 
 
+def _image_size(config: RunConfig, dataset: Dataset) -> int:
+    if config.min_object_size is None:
+        return config.image_size
+    wanted = config.min_object_size / (dataset.smallest_typical_object("train") * config.image_size)
+    zoom = min(max(round(wanted * 4) / 4, 1), 2)  # in steps, so that a few more labels leave the cache valid
+    if zoom > 1:
+        log.info("  Some classes are small, so image_size is raised to %d.", config.image_size * zoom)
+    return int(config.image_size * zoom)
+
+
 def experiment_from(config: RunConfig, dataset: Dataset, run_dir: Path) -> Experiment:
     backbone, cache = backbone_from(config), Cache(config.cache_dir)
     svm = replace(config.svm, layer=_scoring_layer(config, backbone))
@@ -71,7 +84,11 @@ def experiment_from(config: RunConfig, dataset: Dataset, run_dir: Path) -> Exper
         "region": lambda: None,
     }[config.mean]()
     encoding = Encoding(
-        config.regions, Warp(config.warp, config.padding), config.image_size, mean, config.precision
+        config.regions,
+        Warp(config.warp, config.padding),
+        _image_size(config, dataset),
+        mean,
+        config.precision,
     )
     return Experiment(
         dataset=dataset,

@@ -44,7 +44,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lambda x: 0 < x < math.inf,
         "lr positives negatives images_per_batch decay_every val_every checkpoint_every c positive_weight "
         "bias_feature feature_norm additions max_passes ridge_lambda max_pairs candidates max_detections sigma "
-        "min_size limit grid head_width workers devices num_nodes train_images test_images batch_size",
+        "min_size min_object_size limit grid head_width workers devices num_nodes train_images test_images batch_size",
     ),
 ]
 

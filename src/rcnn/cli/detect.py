@@ -66,7 +66,11 @@ def _protect(outputs: Outputs, images: Sequence[Path], names: Sequence[Path], cl
         if taken := [path for path in files if path.exists() or path.name == "classes.txt"]:
             problems.append(f"{len(taken)} label files exist already: {some(taken)}")
     listing = outputs.yolo and outputs.yolo / "classes.txt"
-    if listing and listing.exists() and [line for _, line in read_lines(listing)] != exports.yolo_names(classes):
+    if (
+        listing
+        and listing.exists()
+        and [line for _, line in read_lines(listing)] != exports.yolo_names(classes)
+    ):
         problems.append(f"{listing} lists other classes than the detector's")
     refuse(problems, "the outputs (nothing was written; choose other places)")
 

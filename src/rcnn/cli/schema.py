@@ -79,6 +79,7 @@ class RunConfig(JobConfig):
     padding: float
     mean: str
     image_size: int
+    min_object_size: int | None
     finetune: FinetuneSettings
     classifier: str
     svm: SvmSettings

@@ -58,7 +58,7 @@ def read_detector(path: Path) -> tuple[Header, dict[str, Tensor]]:
                 )
             return TypeAdapter(Header).validate_python(fields), {
                 name: stored.get_tensor(name) for name in stored.keys()
-            }  # noqa: SIM118
+            }
     except safetensors.SafetensorError as error:
         raise RcnnError(f"{path} is cut off, or is not a safetensors file ({error})") from error
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError, ValidationError) as error:

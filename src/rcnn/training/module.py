@@ -58,7 +58,11 @@ class RegionClassifier(pl.LightningModule):
     def trained_state(self) -> dict[str, Tensor]:
         """The state dict, less a frozen trunk."""
         state, keeps_all = self.state_dict().items(), self.settings.train_trunk
-        return {name: value for name, value in state if keeps_all or not name.startswith("encoder.backbone.trunk.")}
+        return {
+            name: value
+            for name, value in state
+            if keeps_all or not name.startswith("encoder.backbone.trunk.")
+        }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = self.trained_state()

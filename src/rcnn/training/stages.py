@@ -47,13 +47,13 @@ def check_disk(experiment: Experiment, will_tune: bool) -> None:
     sources = sum(maps_will_change or store.source_job(record)[0] not in cache for record in sourced)
 
     weights = sum(value.nbytes for value in experiment.encoder.state_dict().values())
-    trained = will_tune * sum(value.nbytes for value in experiment.encoder.parameters() if value.requires_grad)
+    trained = will_tune * sum(
+        value.nbytes for value in experiment.encoder.parameters() if value.requires_grad
+    )
     boxes = len(experiment.proposals[sample[0]]) * 16 * (len(records) - len(experiment.proposals))
     results = len(experiment.dataset.splits["test"]) * experiment.postprocess.max_detections * 160
     needs = {
-        cache.root: cache_bytes(store, sample, sources, missing[True], missing[False])
-        + boxes
-        + trained,
+        cache.root: cache_bytes(store, sample, sources, missing[True], missing[False]) + boxes + trained,
         # The detector, and two checkpoints with the optimiser's state while one replaces the other.
         experiment.run_dir: weights + 6 * trained + results,
     }
