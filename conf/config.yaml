@@ -58,7 +58,7 @@ bbox:
   ridge_lambda: 100
   feature_norm: 20
   max_pairs: 5000  # per class, which bounds memory; null uses all
-  shared_lambda: null
+  shared_lambda: null  # fit one regressor to all classes first, with this λ; each class then corrects it
 
 postprocess:
   nms_iou: 0.3

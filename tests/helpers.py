@@ -71,9 +71,7 @@ def random_boxes(rng, count, side=100):
 
 def save_image(path, size=(60, 40), seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)).save(
-        path, **options
-    )
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)).save(path, **options)
     return path
 
 

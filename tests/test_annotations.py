@@ -128,11 +128,7 @@ LAYOUTS = {
     "Roboflow COCO": (
         "train",
         "train/a.jpg",
-        {
-            "train/_annotations.coco.json": coco(
-                categories=[{"id": 0, "name": "cat"}, {"id": 1, "name": "cat"}]
-            )
-        },
+        {"train/_annotations.coco.json": coco(categories=[{"id": 0, "name": "cat"}, {"id": 1, "name": "cat"}])},
     ),
     "Label Studio COCO": (
         "all",
@@ -311,8 +307,7 @@ def test_bccd_gives_the_same_records_in_every_format(tmp_path, format):
     original = load_dataset(open_data(DATA / "BCCD"), ["trainval", "test"])
     assert "2 boxes have no area" in " ".join(original.notes)
     ours, theirs = (
-        load_splits(open_data(root), Splits())
-        for root in (DATA / "BCCD", rewrite(original, format, tmp_path))
+        load_splits(open_data(root), Splits()) for root in (DATA / "BCCD", rewrite(original, format, tmp_path))
     )
     assert ours.classes == theirs.classes
     for role, records in ours.splits.items():

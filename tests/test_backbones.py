@@ -33,14 +33,10 @@ def test_alexnet_from_a_file_is_torchvisions_in_both_modes(tmp_path):
     torch.save(reference.state_dict(), tmp_path / "alexnet.pth")
     backbone = build_backbone(Architecture("alexnet", 224), str(tmp_path / "alexnet.pth"))
     pixels = torchvision.transforms.functional.to_tensor(IMAGE)
-    normalised = torchvision.transforms.functional.normalize(
-        pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    )
+    normalised = torchvision.transforms.functional.normalize(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     expected = reference.classifier[:6](reference.features(normalised[None]).flatten(1))
     for regions in ("crop", "shared"):
-        torch.testing.assert_close(
-            fc7_of_whole(encoder_of(backbone, regions, 224), IMAGE), expected, atol=1e-4, rtol=0
-        )
+        torch.testing.assert_close(fc7_of_whole(encoder_of(backbone, regions, 224), IMAGE), expected, atol=1e-4, rtol=0)
 
 
 @needs_data

@@ -37,13 +37,9 @@ def test_every_output_agrees_and_same_names_do_not_collide(run_dir, photos, tmp_
     listed = json.loads((tmp_path / "o.json").read_text())
     found = [detection for image in listed for detection in image["detections"]]
     expected = [detector(image["image"]) for image in listed]
-    np.testing.assert_allclose(
-        [d["box"] for d in found], np.concatenate([e["boxes"] for e in expected]), atol=0.01
-    )
+    np.testing.assert_allclose([d["box"] for d in found], np.concatenate([e["boxes"] for e in expected]), atol=0.01)
     with (tmp_path / "o.csv").open(encoding="utf-8-sig") as stream:
-        assert [row["class"] for row in csv.DictReader(stream)] == [
-            d["class"].replace("=", "'=") for d in found
-        ]
+        assert [row["class"] for row in csv.DictReader(stream)] == [d["class"].replace("=", "'=") for d in found]
     assert len(json.loads((tmp_path / "c.json").read_text())) == len(found) > 0
     assert len(list((tmp_path / "drawn").rglob("*.jpg"))) == len(listed) == 4
     assert rcnn("detect", "d.safetensors", "in", *outputs) == 0  # its own results may be replaced
@@ -78,10 +74,7 @@ def test_one_unreadable_file_does_not_stop_the_rest(run_dir, photos, tmp_path, c
 
 
 def test_pycocotools_loads_what_detect_writes(run_dir, shapes, tmp_path):
-    truth = (
-        rewrite(load_dataset(open_data(shapes), ["test"]), "coco", tmp_path)
-        / "annotations/instances_test.json"
-    )
+    truth = rewrite(load_dataset(open_data(shapes), ["test"]), "coco", tmp_path) / "annotations/instances_test.json"
     assert rcnn("detect", run_dir, "images", "--coco", "c.json", "--coco-images", truth) == 0
     assert len(COCO(truth).loadRes("c.json").anns) > 9
 
@@ -89,28 +82,20 @@ def test_pycocotools_loads_what_detect_writes(run_dir, shapes, tmp_path):
 @pytest.mark.parametrize("source", ["detector.safetensors", "results", "results/coco.json"])
 def test_evaluate_gives_the_runs_figures(run_dir, shapes, tmp_path, source):
     assert rcnn("evaluate", run_dir / source, "--data", shapes, "--split", "test", "--json", "s.json") == 0
-    assert json.loads((tmp_path / "s.json").read_text())["ap"] == pytest.approx(
-        metrics(run_dir)["ap"], abs=1e-6
-    )
+    assert json.loads((tmp_path / "s.json").read_text())["ap"] == pytest.approx(metrics(run_dir)["ap"], abs=1e-6)
 
 
 def test_a_split_with_no_labels_gets_comp4_files(run_dir, shapes, tmp_path):
     shutil.copytree(shapes, "data", ignore=shutil.ignore_patterns("test*.xml"))
     assert rcnn("evaluate", run_dir, "--data", "data", "--split", "test", "--results", "out") == 0
-    assert (
-        train(tmp_path / "run", "data=voc", "data.root=data", "finetune.steps=0", base=QUICK)["map"] is None
-    )
+    assert train(tmp_path / "run", "data=voc", "data.root=data", "finetune.steps=0", base=QUICK)["map"] is None
     for folder in ("out", "run/results"):
-        assert [path.stat().st_size > 0 for path in (tmp_path / folder).glob("comp4_det_test_*.txt")] == [
-            True
-        ] * 4
+        assert [path.stat().st_size > 0 for path in (tmp_path / folder).glob("comp4_det_test_*.txt")] == [True] * 4
 
 
 def test_audit_reports_counts_recall_duplicates_and_problems(shapes, tmp_path):
     shutil.copytree(shapes, "data")
-    Image.open("data/JPEGImages/train0003.jpg").resize((128, 96)).save(
-        "data/JPEGImages/test0001.jpg", quality=40
-    )
+    Image.open("data/JPEGImages/train0003.jpg").resize((128, 96)).save("data/JPEGImages/test0001.jpg", quality=40)
     write(tmp_path / "data/Annotations/test0001.xml", "<annotation/>")
     write(tmp_path / "data/JPEGImages/test0002.jpg", "")
     assert rcnn("audit", "data", "--recall-images", 10, "--json", "audit.json") == 1
@@ -136,13 +121,9 @@ def test_rescaled_photos_are_found_and_nothing_else(tmp_path):
     records = load_dataset(open_data(DATA / "VOCdevkit"), ["minival"]).splits["minival"]
     for n, item in enumerate(records[:20]):
         scale = 0.3 + n / 15
-        Image.open(item.path).resize([round(side * scale) for side in item.size]).save(
-            item.path.name, quality=30 + n
-        )
+        Image.open(item.path).resize([round(side * scale) for side in item.size]).save(item.path.name, quality=30 + n)
     pairs = find_duplicates(records, load_dataset(ImageFolderReader(tmp_path), ["all"]).splits["all"])
-    assert [(pair.first.name, pair.second.name) for pair in pairs] == [
-        (item.path.name,) * 2 for item in records[:20]
-    ]
+    assert [(pair.first.name, pair.second.name) for pair in pairs] == [(item.path.name,) * 2 for item in records[:20]]
 
 
 def test_pruning_takes_old_entries_and_nothing_foreign(tmp_path):
@@ -164,14 +145,9 @@ def test_units_are_the_strongest_regions_and_are_drawn(run_dir, detector, shapes
     strongest = []
     for path in paths:
         pixels = load_image(path)
-        pool5 = detector.encoder.pool5_of(
-            detector.encoder.source(pixels), detector.propose(pixels), (256, 192)
-        )
+        pool5 = detector.encoder.pool5_of(detector.encoder.source(pixels), detector.propose(pixels), (256, 192))
         strongest.append(pool5.unflatten(1, (4, 4, -1))[:, 1, 2, 5].max().item())
     best = top_responses(detector, paths, [unit], 3)[unit]
-    assert (
-        best[0].activation == pytest.approx(max(strongest))
-        and best[2].activation >= sorted(strongest)[-3] - 1e-5
-    )
+    assert best[0].activation == pytest.approx(max(strongest)) and best[2].activation >= sorted(strongest)[-3] - 1e-5
     assert rcnn("units", run_dir, "--data", shapes, "--split", "test", "--count", 2, "--top", 3) == 0
     assert Image.open(tmp_path / "units.jpg").height == 260

@@ -10,9 +10,7 @@ from rcnn.training.run_folder import fingerprint
 CONF = REPO / "conf"
 NEEDED = {"data=voc": "data.root", "data=coco": "data.root", "data=yolo": "data.root"}
 NEEDED |= {"backbone=timm": "backbone.name", "proposals=file": "proposals.path"}
-CHOICES = [
-    f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml")) if path.parent.name != "sweep"
-]
+CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml")) if path.parent.name != "sweep"]
 
 
 @pytest.mark.parametrize("choice", CHOICES)

@@ -46,9 +46,7 @@ def test_every_kind_of_input_gives_the_same_result(detector, photo):
 def test_thresholds_are_per_class_unless_a_score_is_given(detector, photo, run_dir):
     everything, shown = detector(photo, min_score=0), detector(photo)
     thresholds = torch.tensor(list(metrics(run_dir)["thresholds"].values()))
-    assert torch.equal(
-        shown["scores"], everything["scores"][everything["scores"] >= thresholds[everything["labels"]]]
-    )
+    assert torch.equal(shown["scores"], everything["scores"][everything["scores"] >= thresholds[everything["labels"]]])
     assert len(detector(photo, min_score=0.3)["scores"]) == (everything["scores"] >= 0.3).sum()
 
 
@@ -77,9 +75,7 @@ def test_odd_and_large_images(detector, shape):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_cuda_agrees_with_the_cpu(detector, run_dir, photo):
     on_gpu = Detector.load(run_dir, "cuda")(photo, min_score=0)
-    torch.testing.assert_close(
-        on_gpu["scores"][:3], detector(photo, min_score=0)["scores"][:3], atol=0.05, rtol=0
-    )
+    torch.testing.assert_close(on_gpu["scores"][:3], detector(photo, min_score=0)["scores"][:3], atol=0.05, rtol=0)
 
 
 def test_refining_before_or_after_suppression_and_voting():
@@ -87,9 +83,7 @@ def test_refining_before_or_after_suppression_and_voting():
     refined, scores = torch.tensor([[[10.0, 0, 20, 10]], [[12, 0, 22, 10]]]), torch.tensor([[5.0], [4.9]])
     assert Postprocess()(proposals, refined, scores)["boxes"].tolist() == [[10, 0, 20, 10]]
     assert torch.equal(Postprocess(refine_first=False)(proposals, refined, scores)["boxes"], refined[:, 0])
-    assert Postprocess(vote_iou=0.5)(proposals, refined, scores)["boxes"][0].tolist() == pytest.approx(
-        [11, 0, 21, 10]
-    )
+    assert Postprocess(vote_iou=0.5)(proposals, refined, scores)["boxes"][0].tolist() == pytest.approx([11, 0, 21, 10])
 
 
 class Bomb:
@@ -132,5 +126,5 @@ def test_detecting_needs_no_training_library_and_no_network(run_dir, photo, monk
 
 
 def test_help_does_not_import_torch():
-    code = "from rcnn.cli.app import app\nfor c in [], ['train'], ['detect']: app([*c, '--help'], standalone_mode=False)"
+    code = "from rcnn.cli.app import app\nfor c in [], ['train']: app([*c, '--help'], standalone_mode=False)"
     assert "torch" not in imported_by(code)

@@ -75,9 +75,7 @@ def test_each_kind_of_mistake():
     judged = judge(on_one_image(boxes), objects, 3)
     wrong = mistakes.false_positives(judged, objects, classes, [["Cat", "dog"]])["cat"]
     assert wrong == {"localisation": 2, "similar class": 1, "other class": 1, "background": 1}
-    missed = mistakes.misses(judged, objects, classes, np.full(3, 0.2), np.array([1, 1, 1, 0.4, 0, 1, 1, 1]))[
-        "cat"
-    ]
+    missed = mistakes.misses(judged, objects, classes, np.full(3, 0.2), np.array([1, 1, 1, 0.4, 0, 1, 1, 1]))["cat"]
     assert missed == {"never proposed": 2, "scored too low": 2, "badly placed": 1}
 
 

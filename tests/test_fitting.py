@@ -59,9 +59,7 @@ def test_every_batch_is_32_and_96_and_the_ranks_divide_it(step, images, hard, ra
     draw = batches[step]
     assert ((draw.labels >= 0).sum(), (draw.labels == labels.BACKGROUND).sum()) == (32, 96)
     shares = [batches.share(step, rank, rank_count) for rank in range(rank_count)]
-    assert sorted(row for share in shares for row in zip(*share, strict=True)) == sorted(
-        zip(*draw, strict=True)
-    )
+    assert sorted(row for share in shares for row in zip(*share, strict=True)) == sorted(zip(*draw, strict=True))
 
 
 def test_regions_are_drawn_uniformly_over_the_whole_set():
@@ -73,9 +71,7 @@ def test_regions_are_drawn_uniformly_over_the_whole_set():
 
 
 def test_the_papers_schedule():
-    assert [PAPER.finetune.lr_factor(step) for step in (0, 19_999, 20_000, 69_999)] == pytest.approx(
-        [1, 1, 0.1, 1e-3]
-    )
+    assert [PAPER.finetune.lr_factor(step) for step in (0, 19_999, 20_000, 69_999)] == pytest.approx([1, 1, 0.1, 1e-3])
 
 
 class Blobs:
@@ -140,9 +136,7 @@ def test_regressors_equal_the_closed_form(width):
     features, deltas = torch.rand(20, 6, width, generator=generator), torch.randn(120, 4, generator=generator)
     rows = torch.arange(120)
     pairs = ridge.Pairs(rows // 6, rows % 6, rows % 2, deltas)
-    weights, biases = ridge.fit_regressors(
-        pairs, lambda image, rows: features[image, rows], width, 3, PAPER.bbox
-    )
+    weights, biases = ridge.fit_regressors(pairs, lambda image, rows: features[image, rows], width, 3, PAPER.bbox)
     for label in range(2):
         own = features.flatten(0, 1)[label::2]
         expected = closed_form(own.double().numpy(), deltas[label::2].double().numpy(), 1000)

@@ -22,9 +22,7 @@ def some_boxes(seed, count=8):
 @given(seeds)
 def test_decoding_inverts_encoding(seed):
     proposals, objects = some_boxes(seed), some_boxes(seed + 1)
-    torch.testing.assert_close(
-        boxes.decode(proposals, boxes.encode(proposals, objects)), objects, atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(boxes.decode(proposals, boxes.encode(proposals, objects)), objects, atol=1e-3, rtol=0)
 
 
 def test_targets_are_the_papers():
@@ -46,9 +44,7 @@ def span(line):
 
 
 @pytest.mark.parametrize("padding", [0, 16, 40])
-@pytest.mark.parametrize(
-    "box", [(200, 150, 330, 220), (0, 0, 90, 130), (450, 300, 600, 400), (0, 0, 600, 400)]
-)
+@pytest.mark.parametrize("box", [(200, 150, 330, 220), (0, 0, 90, 130), (450, 300, 600, 400), (0, 0, 600, 400)])
 def test_context_is_padding_pixels_of_the_crop_also_at_borders(box, padding):
     white = crop_of(box, padding=padding) > 178
     assert span(white[113]) == span(white[:, 113]) == (padding, 227 - padding)
@@ -88,9 +84,7 @@ def test_the_gpu_kernel_gives_opencvs_crops(seed, mode):
     noise = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(seed)) * 255
     image = F.interpolate(noise, (80, 100), mode="bilinear")[0].permute(1, 2, 0).contiguous().byte()
     extent = Warp(mode)(some_boxes(seed), (100, 80)).extent
-    assert (
-        interpolate_with_torch(image, extent, 33) - interpolate_with_opencv(image, extent, 33)
-    ).abs().max() <= 1
+    assert (interpolate_with_torch(image, extent, 33) - interpolate_with_opencv(image, extent, 33)).abs().max() <= 1
 
 
 @given(seeds)
@@ -99,9 +93,7 @@ def test_map_samples_are_exact_area_means(seed):
     feature_map = torch.from_numpy(rng.normal(size=(9, 11, 5))).float()
     x, y = rng.integers(-8, 20, 2)
     width, height = 3 * rng.integers(fine, 10, 2)
-    dense = F.pad(
-        feature_map.permute(2, 0, 1).repeat_interleave(fine, 1).repeat_interleave(fine, 2), (40,) * 4
-    )
+    dense = F.pad(feature_map.permute(2, 0, 1).repeat_interleave(fine, 1).repeat_interleave(fine, 2), (40,) * 4)
     expected = F.adaptive_avg_pool2d(dense[:, y + 40 : y + 40 + height, x + 40 : x + 40 + width], 3)
 
     extent = torch.tensor([[x, y, x + width, y + height]]) / torch.tensor([44, 36, 44, 36])

@@ -51,11 +51,10 @@ def test_two_torchrun_nodes_each_with_its_own_cache(alone, tmp_path):
         f"--master-port={port}",
     ]
     nodes = [
-        subprocess.Popen([*torchrun, f"--node-rank={n}", *SPY, f"cache_dir=cache{n}", "trainer=ddp"])
-        for n in (0, 1)
+        subprocess.Popen([*torchrun, f"--node-rank={n}", *SPY, f"cache_dir=cache{n}", "trainer=ddp"]) for n in (0, 1)
     ]
     try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
+        assert [node.wait(120) for node in nodes] == [0, 0]
     finally:
         for node in nodes:
             node.terminate()

@@ -9,11 +9,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 STAGES = ("proposals", "finetune", "features", "svm", "regression", "evaluation")
 PROMISED = {
     *(f"time/{stage}" for stage in STAGES),
-    *(
-        f"{split}/{name}"
-        for split in ("val", "test")
-        for name in ("map", "map_without_regression", "ap/star")
-    ),
+    *(f"{split}/{name}" for split in ("val", "test") for name in ("map", "map_without_regression", "ap/star")),
     *(
         "train/loss",
         "val/loss",
@@ -59,11 +55,7 @@ def test_two_points_of_a_sweep_log_the_promised_keys_offline_and_compare(tmp_pat
     paddings = []
     for path in tmp_path.glob("runs/*/wandb/offline-run-*/*.wandb"):
         records = list(offline_records(path))
-        logged = {
-            item.key or item.nested_key[0]: item.value_json
-            for record in records
-            for item in record.history.item
-        }
+        logged = {item.key or item.nested_key[0]: item.value_json for record in records for item in record.history.item}
         assert set(logged) >= PROMISED
         assert float(logged["val/map"]) == metrics(path.parents[2])["val"]["map"]
         config = {item.key: item.value_json for record in records for item in record.run.config.update}
@@ -74,9 +66,7 @@ def test_two_points_of_a_sweep_log_the_promised_keys_offline_and_compare(tmp_pat
     with (tmp_path / "table.csv").open(encoding="utf-8-sig") as stream:
         rows = list(csv.DictReader(stream))
     assert list(rows[0])[:3] == ["run", "padding", "val mAP"]
-    assert [float(row["test mAP"]) for row in rows] == [
-        metrics(tmp_path / "runs" / row["run"])["map"] for row in rows
-    ]
+    assert [float(row["test mAP"]) for row in rows] == [metrics(tmp_path / "runs" / row["run"])["map"] for row in rows]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -88,9 +78,7 @@ def test_a_study_is_one_command_that_ends_in_a_table_with_the_papers_figures(run
 
 def test_two_agents_on_one_cache_compute_everything_once(run_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    commands = [
-        [*RCNN, "train", *TINY, "cache_dir=cache", f"run_dir={n}", f"svm.negative_iou=0.{n}"] for n in (2, 3)
-    ]
+    commands = [[*RCNN, "train", *TINY, "cache_dir=cache", f"run_dir={n}", f"svm.negative_iou=0.{n}"] for n in (2, 3)]
     agents = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     output = "".join(agent.communicate()[0] for agent in agents)
     assert [agent.returncode for agent in agents] == [0, 0]

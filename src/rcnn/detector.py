@@ -18,6 +18,7 @@ from rcnn.model.linear import LinearModels
 from rcnn.model.postprocess import Detections, Postprocess, select
 from rcnn.model.storage import Header, read_detector, write_detector
 from rcnn.model.zoo import RANDOM, build_backbone
+from rcnn.progress import map_in_threads
 from rcnn.proposals.opencv import OpenCVSearch
 from rcnn.proposals.search import Search
 from rcnn.proposals.selective import SelectiveSearch
@@ -66,11 +67,12 @@ class Detector:
             proposals = [None] * len(image) if proposals is None else proposals
             if len(proposals) != len(image):
                 raise RcnnError(f"got {len(image)} images but {len(proposals)} sets of proposals")
-            return [self(one, min_score, boxes) for one, boxes in zip(image, proposals, strict=True)]
+            pairs = zip(image, proposals, strict=True)
+            prepared = map_in_threads(lambda pair: self.prepare(*pair), pairs, self.feeder_threads)
+            return [self(pixels, min_score, boxes) for pixels, boxes in prepared]
 
-        pixels = load_image(image)
+        pixels, boxes = self.prepare(image, proposals)
         size = pixels.shape[1], pixels.shape[0]
-        boxes = self.propose(pixels) if proposals is None else _own_proposals(proposals, size)
         with torch.no_grad():
             source = self.encoder.source(pixels)
 
@@ -79,11 +81,22 @@ class Detector:
 
         return self.confident(self.calibrate(self.detect(boxes, encode(boxes), size, encode)), min_score)
 
+    def prepare(self, image: ImageLike, proposals: Boxes | None = None) -> tuple[np.ndarray, Tensor]:
+        """The part that runs on the CPU whatever the device: an image's pixels and its proposals."""
+        pixels = load_image(image)
+        if proposals is None:
+            return pixels, self.propose(pixels)
+        boxes = torch.as_tensor(proposals).detach().cpu().float()
+        return pixels, torch.from_numpy(checked_boxes(boxes, (pixels.shape[1], pixels.shape[0]), "proposals"))
+
+    @property
+    def feeder_threads(self) -> int:
+        """How many images to prepare at once. On a CPU, the network has a use for every core."""
+        return 1 if self.device.type == "cpu" else min(torch.get_num_threads(), 8)
+
     def propose(self, pixels: np.ndarray) -> Tensor:
         if self.search is None:
-            raise RcnnError(
-                "this detector was trained on proposals from a file, so it must be given proposals"
-            )
+            raise RcnnError("this detector was trained on proposals from a file, so it must be given proposals")
         return torch.from_numpy(self.search(pixels, torch.get_num_threads()))
 
     def detect(
@@ -97,7 +110,7 @@ class Detector:
         proposals, scores = proposals.to(self.device), self.linear.scores(features.scoring)
         if encode is None:
             return self.postprocess(proposals, proposals[:, None].expand(-1, len(self.classes), 4), scores)
-        refined = self._refine(proposals, features, size)
+        refined = self.refine(proposals, features, size)
         if self.postprocess.second_pass:
             best_scores, best_labels = scores.max(dim=1)
             rows = best_scores.topk(min(self.postprocess.second_pass, len(scores))).indices
@@ -106,10 +119,11 @@ class Detector:
             features = encode(again)
             proposals = torch.cat([proposals, again])
             scores = torch.cat([scores, self.linear.scores(features.scoring)])
-            refined = torch.cat([refined, self._refine(again, features, size)])
+            refined = torch.cat([refined, self.refine(again, features, size)])
         return self.postprocess(proposals, refined, scores)
 
-    def _refine(self, proposals: Tensor, features: RegionFeatures, size: Size) -> Tensor:
+    def refine(self, proposals: Tensor, features: RegionFeatures, size: Size) -> Tensor:
+        """`[N, C, 4]`: each proposal as each class's regressor moves it."""
         return clip(decode(proposals[:, None], self.linear.deltas(features.pool5)), size)
 
     def calibrate(self, detections: Detections) -> Detections:
@@ -174,7 +188,3 @@ class Detector:
         except (KeyError, TypeError, RuntimeError) as error:
             raise RcnnError(f"{path} is damaged: its contents do not fit its header") from error
         return detector.to(device)
-
-
-def _own_proposals(boxes: Boxes, size: Size) -> Tensor:
-    return torch.from_numpy(checked_boxes(torch.as_tensor(boxes).detach().cpu().float(), size, "proposals"))

@@ -12,17 +12,20 @@ from typing import Any
 from rcnn.errors import RcnnError
 
 PARTIAL = ".partial"
+RUN_MARK = ".rcnn-run"
 _UNSAFE_IN_NAMES = {code: f"%{code:02X}" for code in [*range(32), *b'%/\\:*?"<>|']}
 
 
 def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Files at any depth, in order. Hidden ones, such as macOS's `._` twins, are passed over."""
+    """Files at any depth, in order. Hidden ones, such as macOS's `._` twins, and run folders are passed over."""
     found, visited = [], set()
+
+    def is_searched(path: Path) -> bool:
+        return path.name[0] != "." and path.resolve() not in visited and not (path / RUN_MARK).exists()
+
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = [
-            name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited
-        ]
+        folders[:] = [name for name in sorted(folders) if is_searched(Path(parent, name))]
         found += [Path(parent, name) for name in names if name[0] != "."]
     return sorted(path for path in found if path.suffix.lower() in suffixes)
 

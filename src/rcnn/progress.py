@@ -1,8 +1,9 @@
-"""Progress bars with time left."""
+"""Long loops: with a progress bar, and in threads."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -17,13 +18,16 @@ def track(items: Iterable[T], title: str, total: int | None = None, *, show: boo
     return tqdm(items, title, total, mininterval=interval, maxinterval=interval, delay=1, disable=not show)
 
 
-def map_in_threads(work: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
-    """Results in order. An error or an interrupt drops the work that has not begun."""
+def map_in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Results in order. Work stays only a little ahead of the reader, so memory and Ctrl-C are not at its mercy."""
     if threads <= 1:
         yield from map(work, items)
         return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        yield from pool.map(work, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -25,9 +25,7 @@ Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides and flags
 DetectorPath = Annotated[Path, Argument(metavar="DETECTOR", help="A detector file, or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 Format = Annotated[str | None, Option(help="voc, coco or yolo. Default: told from the files.")]
-Proposals = Annotated[
-    Path | None, Option(help="A .json or .npz of boxes by image stem, in place of the search.")
-]
+Proposals = Annotated[Path | None, Option(help="A .json or .npz of boxes by image stem, in place of the search.")]
 
 
 @hydra_command
@@ -80,9 +78,7 @@ def detect(
     draw: Annotated[Path | None, Option(help="Write drawings into this folder.")] = None,
     voc: Annotated[Path | None, Option(help="Write VOC labels into this folder.")] = None,
     yolo: Annotated[Path | None, Option(help="Write YOLO labels into this folder.")] = None,
-    min_score: Annotated[
-        float | None, Option(min=0, max=1, help="Default: each class's own threshold.")
-    ] = None,
+    min_score: Annotated[float | None, Option(min=0, max=1, help="Default: each class's own threshold.")] = None,
     proposals: Proposals = None,
     device: Device = None,
 ) -> None:
@@ -114,12 +110,8 @@ def evaluate(
 @app.command()
 def audit(
     data: Annotated[Path, Argument(help="A labelled data set.")],
-    split: Annotated[
-        list[str] | None, Option(help="Repeatable. Default: those that training would use.")
-    ] = None,
-    against: Annotated[
-        Path | None, Option(help="Another data set or image folder to find duplicates in.")
-    ] = None,
+    split: Annotated[list[str] | None, Option(help="Repeatable. Default: those that training would use.")] = None,
+    against: Annotated[Path | None, Option(help="Another data set or image folder to find duplicates in.")] = None,
     against_split: Annotated[list[str] | None, Option(help="Repeatable. Default: all of it.")] = None,
     recall_images: Annotated[int, Option(min=0, help="Measure proposal recall on this many images.")] = 500,
     json: Annotated[Path | None, Option(help="Write the findings to this file.")] = None,
@@ -136,9 +128,7 @@ def compare(
     runs: Annotated[list[Path], Argument(help="Run folders, or folders of them.")],
     csv: Annotated[Path | None, Option(help="Write the table to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Write a plot to this .png, .svg or .pdf.")] = None,
-    paper: Annotated[
-        bool, Option("--paper", help="Add the paper's AlexNet figures, where it has them.")
-    ] = False,
+    paper: Annotated[bool, Option("--paper", help="Add the paper's AlexNet figures, where it has them.")] = False,
 ) -> None:
     """Print runs as a table of the settings that differ and their scores."""
     from rcnn.reports.comparison import Comparison, find_runs
@@ -172,15 +162,9 @@ def units(
 
 @app.command()
 def cache(
-    cache_dir: Annotated[
-        Path | None, Option(help="Default: RCNN_CACHE_DIR, or the user's cache folder.")
-    ] = None,
-    older_than: Annotated[
-        float | None, Option(min=0, help="Prune what was last used this many days ago.")
-    ] = None,
-    max_gb: Annotated[
-        float | None, Option(min=0, help="Prune the least recently used, down to this size.")
-    ] = None,
+    cache_dir: Annotated[Path | None, Option(help="Default: RCNN_CACHE_DIR, or the user's cache folder.")] = None,
+    older_than: Annotated[float | None, Option(min=0, help="Prune what was last used this many days ago.")] = None,
+    max_gb: Annotated[float | None, Option(min=0, help="Prune the least recently used, down to this size.")] = None,
     kind: Annotated[str | None, Option(help="Prune only entries of this kind.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be pruned.")] = False,
 ) -> None:

@@ -30,7 +30,7 @@ def dataset_from(config: DataConfig) -> Dataset:
     try:
         return load_splits(instantiate(config.reader), config)
     except InstantiationException as error:
-        raise RcnnError(str(error.__cause__ or error)) from error
+        raise error.__cause__ or error from None
 
 
 def backbone_from(config: JobConfig) -> Backbone:

@@ -44,9 +44,7 @@ def _class_rows(dataset: Dataset, recall_images: int) -> dict[str, dict[str, Any
         return {}
     objects, sample = Objects.of(records), seeded_sample(records, recall_images, seed=0)
     sides = np.sqrt((objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1))
-    proposals = propose(
-        Cache(default_cache_dir()), SelectiveSearch(limit=2000), sample, torch.get_num_threads()
-    )
+    proposals = propose(Cache(default_cache_dir()), SelectiveSearch(limit=2000), sample, torch.get_num_threads())
     coverage = Coverage.of(sample, list(proposals.values())) if sample else None
     counts = {split: dataset.object_counts(split).tolist() for split in dataset.splits}
     rows = {}
@@ -56,9 +54,7 @@ def _class_rows(dataset: Dataset, recall_images: int) -> dict[str, dict[str, Any
         rows[name] = {
             **{f"in {split}": count[label] for split, count in counts.items()},
             **dict(zip(("smallest px", "median px", "largest px"), spread, strict=True)),
-            "proposal recall": coverage.recall(label=label)
-            if coverage and label in coverage.labels
-            else None,
+            "proposal recall": coverage.recall(label=label) if coverage and label in coverage.labels else None,
         }
     return rows
 
@@ -85,9 +81,7 @@ def audit(
 
     classes = _class_rows(dataset, recall_images)
     if classes:
-        print_table(
-            ["class", *next(iter(classes.values()))], ([name, *row.values()] for name, row in classes.items())
-        )
+        print_table(["class", *next(iter(classes.values()))], ([name, *row.values()] for name, row in classes.items()))
         print(
             f"A size is √(width × height). Recall is at IoU 0.5, with 2,000 proposals, on up to {recall_images} images."
         )
@@ -99,9 +93,7 @@ def audit(
         print(f"Duplicates between {first} and {second}: {len(found)}")
         if found:
             print_table([first, second, "evidence", "similarity"], found)
-        duplicates += [
-            pair._asdict() | {"first": str(pair.first), "second": str(pair.second)} for pair in found
-        ]
+        duplicates += [pair._asdict() | {"first": str(pair.first), "second": str(pair.second)} for pair in found]
 
     problems = reader.problems + other_problems
     if json:

@@ -19,15 +19,11 @@ def show_cache(
         files = cache.prunable(older_than, None if max_gb is None else max_gb * 1e9, kind)
         for file in [] if dry_run else files:
             file.path.unlink(missing_ok=True)
-        print(
-            f"{'Would prune' if dry_run else 'Pruned'} {len(files)} entries, {in_units(sum(f.size for f in files))}."
-        )
+        print(f"{'Would prune' if dry_run else 'Pruned'} {len(files)} entries, {in_units(sum(f.size for f in files))}.")
 
     sizes: dict[str, list[int]] = {name: [] for name in (*KINDS, "total")}
     for file in cache.files():
         sizes[file.kind].append(file.size)
         sizes["total"].append(file.size)
     print(cache.root)
-    print_table(
-        ["kind", "entries", "size"], ([name, len(each), in_units(sum(each))] for name, each in sizes.items())
-    )
+    print_table(["kind", "entries", "size"], ([name, len(each), in_units(sum(each))] for name, each in sizes.items()))

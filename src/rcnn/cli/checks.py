@@ -43,8 +43,9 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "above 0",
         lambda x: 0 < x < math.inf,
         "lr positives negatives images_per_batch decay_every val_every checkpoint_every c positive_weight "
-        "bias_feature feature_norm additions max_passes ridge_lambda max_pairs candidates max_detections sigma "
-        "min_size min_object_size limit grid head_width workers devices num_nodes train_images test_images batch_size",
+        "bias_feature feature_norm additions max_passes ridge_lambda shared_lambda max_pairs candidates "
+        "max_detections sigma min_size min_object_size limit grid head_width workers devices num_nodes "
+        "train_images test_images batch_size",
     ),
 ]
 
@@ -65,9 +66,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         ]
     if settings.get("classifier") == "softmax":
         if not settings["finetune.steps"]:
-            problems.append(
-                "classifier=softmax is the fine-tuned network's own, so it needs finetune.steps above 0"
-            )
+            problems.append("classifier=softmax is the fine-tuned network's own, so it needs finetune.steps above 0")
         if settings["svm.layer"] not in ("auto", "fc7"):
             problems.append("classifier=softmax reads fc7; leave svm.layer unset")
     if settings.get("regions") == "shared" and settings["mean"] == "region":

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rcnn.data.coco import image_ids_by_name
@@ -14,7 +15,7 @@ from rcnn.data.reader import some
 from rcnn.data.text import read_lines
 from rcnn.detector import Detector
 from rcnn.errors import RcnnError, refuse
-from rcnn.progress import track
+from rcnn.progress import map_in_threads, track
 from rcnn.proposals.stored import StoredProposals
 from rcnn.reports import exports
 
@@ -53,9 +54,7 @@ def _protect(outputs: Outputs, images: Sequence[Path], names: Sequence[Path], cl
     tables = [path for path in (outputs.json, outputs.csv, outputs.coco) if path]
     if len({path.resolve() for path in tables}) < len(tables):
         problems.append("two outputs are the same file")
-    problems += [
-        f"{path} exists, and is not an earlier result" for path in tables if not exports.may_replace(path)
-    ]
+    problems += [f"{path} exists, and is not an earlier result" for path in tables if not exports.may_replace(path)]
     if outputs.draw:
         inputs = {image.resolve() for image in images}
         files = [exports.output_file(outputs.draw, name, ".jpg") for name in names]
@@ -66,11 +65,7 @@ def _protect(outputs: Outputs, images: Sequence[Path], names: Sequence[Path], cl
         if taken := [path for path in files if path.exists() or path.name == "classes.txt"]:
             problems.append(f"{len(taken)} label files exist already: {some(taken)}")
     listing = outputs.yolo and outputs.yolo / "classes.txt"
-    if (
-        listing
-        and listing.exists()
-        and [line for _, line in read_lines(listing)] != exports.yolo_names(classes)
-    ):
+    if listing and listing.exists() and [line for _, line in read_lines(listing)] != exports.yolo_names(classes):
         problems.append(f"{listing} lists other classes than the detector's")
     refuse(problems, "the outputs (nothing was written; choose other places)")
 
@@ -105,26 +100,30 @@ def detect(
     coco_images: Path | None,
 ) -> None:
     if detector.search is None and proposals is None:
-        raise RcnnError(
-            "this detector was trained on proposals from a file; give these images' with --proposals"
-        )
+        raise RcnnError("this detector was trained on proposals from a file; give these images' with --proposals")
     images = _inputs(paths, outputs.draw)
     names = exports.distinct_names(images)
     ids = _image_ids(images, names, coco_images)
     _protect(outputs, images, names, detector.classes)
     stored, failures = proposals and StoredProposals(proposals), []
+
+    def prepare(path: Path) -> tuple[np.ndarray, torch.Tensor] | None:
+        try:
+            pixels = load_image(path)
+            return detector.prepare(pixels, stored.of(path, (pixels.shape[1], pixels.shape[0])) if stored else None)
+        except RcnnError as error:
+            failures.append(str(error))
+            return None
+
     with ExitStack() as stack:
         writers = _writers(outputs, detector, stack)
-        for path, name, image_id in track(zip(images, names, ids, strict=True), "Detecting", len(images)):
-            try:
-                pixels = load_image(path)
-                boxes = stored.of(path, (pixels.shape[1], pixels.shape[0])) if stored else None
-            except RcnnError as error:
-                failures.append(str(error))
-                continue
-            found = exports.Found(path, name, image_id, pixels, detector(pixels, min_score, boxes))
-            for write in writers:
-                write(found)
+        prepared = track(map_in_threads(prepare, images, detector.feeder_threads), "Detecting", len(images))
+        for path, name, image_id, ready in zip(images, names, ids, prepared, strict=True):
+            if ready:
+                pixels, boxes = ready
+                found = exports.Found(path, name, image_id, pixels, detector(pixels, min_score, boxes))
+                for write in writers:
+                    write(found)
     written = [str(path) for path in vars(outputs).values() if path]
     if written:
         log.info("%d images done. Wrote %s", len(images) - len(failures), ", ".join(written))

@@ -44,9 +44,7 @@ def _run_detector(
     results = Results.of(
         [as_arrays(detector(r.file, 0, stored.of(r.file, r.size) if stored else None)) for r in records]
     )
-    results = results._replace(
-        labels=np.array([labels[class_key(name)] for name in detector.classes])[results.labels]
-    )
+    results = results._replace(labels=np.array([labels[class_key(name)] for name in detector.classes])[results.labels])
     return dataset, results, [dataset.classes[labels[class_key(name)]] for name in detector.learned_classes]
 
 
@@ -72,9 +70,7 @@ def evaluate(
     records, has_labels = dataset.splits[split], dataset.object_counts(split).any()
     print_notes(dataset.notes)
     if not has_labels and not (is_detector and results_dir):
-        raise RcnnError(
-            f"the split {split!r} has no labels. With a detector, --results DIR writes files to submit."
-        )
+        raise RcnnError(f"the split {split!r} has no labels. With a detector, --results DIR writes files to submit.")
 
     if is_detector:
         dataset, results, learned = _run_detector(source, device, dataset, split, proposals)

@@ -70,9 +70,7 @@ def _explained(error: Exception) -> RcnnError:
         return RcnnError(str(error).split("Config search path")[0].strip())
     group = cause.object_type
     if is_dataclass(group) and cause.key not in (names := [field.name for field in fields(group)]):
-        return RcnnError(
-            f"there is no setting {cause.full_key}; at that level, choose from {', '.join(names)}"
-        )
+        return RcnnError(f"there is no setting {cause.full_key}; at that level, choose from {', '.join(names)}")
     return RcnnError(f"{cause.full_key}: {str(cause).splitlines()[0]}")
 
 
@@ -130,9 +128,7 @@ def prepare_process(config: JobConfig) -> None:
     logging.getLogger("rcnn").setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     for library in ("pytorch_lightning", "lightning_fabric", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", module="pytorch_lightning|lightning_fabric"
-    )  # advice that does not apply
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")  # advice that does not apply
 
 
 @contextmanager

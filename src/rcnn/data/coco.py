@@ -60,9 +60,7 @@ class CocoReader(Reader):
             files, folder = [self.root], self.root.absolute().parent
             self.root = folder.parent if folder.name == "annotations" else folder
         else:
-            files = [
-                path for path in find_files(self.root, {".json"}) if not path.name.startswith(_OTHER_TASKS)
-            ]
+            files = [path for path in find_files(self.root, {".json"}) if not path.name.startswith(_OTHER_TASKS)]
         if not files:
             raise RcnnError(f"{self.root} has no COCO annotations (.json files); is it VOC or YOLO data?")
         stems = [path.stem.removeprefix("instances_") for path in files]
@@ -94,14 +92,10 @@ class CocoReader(Reader):
             if image_id in entries and category_id in names:
                 x, y, width, height = annotation.bbox
                 box, crowd = (x, y, x + width, y + height), bool(annotation.iscrowd)
-                entries[image_id].annotations.append(
-                    Annotation(names[category_id], box, False, crowd, annotation.area)
-                )
+                entries[image_id].annotations.append(Annotation(names[category_id], box, False, crowd, annotation.area))
             else:
                 unknown = f"category {category_id}" if image_id in entries else f"image {image_id}"
-                self.problems.append(
-                    f"{path}: annotation {index} names {unknown}, which the file does not list"
-                )
+                self.problems.append(f"{path}: annotation {index} names {unknown}, which the file does not list")
         return list(entries.values())
 
     def _entry(self, image: _Image, path: Path, split: str) -> Entry:

@@ -31,17 +31,13 @@ def _colour(rng: np.random.Generator) -> list[int]:
 
 
 def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, list[Annotation]]:
-    image = cv2.resize(
-        rng.integers(70, 170, (5, 6, 3), np.uint8), (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC
-    )
+    image = cv2.resize(rng.integers(70, 170, (5, 6, 3), np.uint8), (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC)
     for _ in range(5):
         start, end = rng.integers(0, (WIDTH, HEIGHT), (2, 2)).tolist()
         cv2.line(image, start, end, _colour(rng), int(rng.integers(1, 4)), cv2.LINE_AA)
     for _ in range(4):  # squashed shapes: only their proportions tell them from objects
         radii = list(_RADII.values())[rng.integers(len(_RADII))]
-        cv2.fillPoly(
-            image, [_outline(rng, radii, rng.uniform(12, 36), squash=0.4)], _colour(rng), cv2.LINE_AA
-        )
+        cv2.fillPoly(image, [_outline(rng, radii, rng.uniform(12, 36), squash=0.4)], _colour(rng), cv2.LINE_AA)
 
     annotations: list[Annotation] = []
     masks: list[np.ndarray] = []
@@ -67,8 +63,6 @@ def demo_data(root: str | Path, train: int = 80, test: int = 30) -> VocReader:
             for index, name in enumerate(names):
                 image, annotations = draw_scene(np.random.default_rng([seed, index]))
                 write_bytes(folder / f"JPEGImages/{name}.jpg", cv2.imencode(".jpg", image)[1].tobytes())
-                write_bytes(
-                    folder / f"Annotations/{name}.xml", voc_xml(f"{name}.jpg", (WIDTH, HEIGHT), annotations)
-                )
+                write_bytes(folder / f"Annotations/{name}.xml", voc_xml(f"{name}.jpg", (WIDTH, HEIGHT), annotations))
             write_text(listing, "".join(f"{name}\n" for name in names))
     return VocReader(folder)

@@ -28,9 +28,7 @@ def fetch_voc(root: str | Path, year: str) -> VocReader:
             with FileLock(root / ".lock"):
                 if unfinished.exists() or not (data / f"ImageSets/Main/{split}.txt").exists():
                     unfinished.touch()
-                    download_and_extract_archive(
-                        archive["url"], root, filename=archive["filename"], md5=archive["md5"]
-                    )
+                    download_and_extract_archive(archive["url"], root, filename=archive["filename"], md5=archive["md5"])
                     unfinished.unlink()
         except (OSError, RuntimeError, tarfile.TarError) as error:
             raise RcnnError(

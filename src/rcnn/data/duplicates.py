@@ -36,9 +36,7 @@ def describe(path: Path) -> np.ndarray:
         grey = cv2.cvtColor(load_image(image), cv2.COLOR_RGB2GRAY).astype(np.float32)
     thumbnail = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     gradients = np.concatenate([np.diff(thumbnail, axis=axis).ravel() for axis in (0, 1)])
-    gradients = np.tanh(
-        gradients / (2 * abs(gradients).mean() + 1)
-    )  # so that one strong edge is not everything
+    gradients = np.tanh(gradients / (2 * abs(gradients).mean() + 1))  # so that one strong edge is not everything
     return gradients / max(np.linalg.norm(gradients), 1e-6)
 
 

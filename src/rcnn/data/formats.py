@@ -14,11 +14,7 @@ READERS: dict[str, type[Reader]] = {"voc": VocReader, "coco": CocoReader, "yolo"
 
 def open_data(root: Path, format: str | None = None) -> Reader:
     if format is None:
-        files = (
-            [root]
-            if root.is_file()
-            else find_files(root, {".xml", ".json", ".yaml", ".yml", ".txt", ".names"})
-        )
+        files = [root] if root.is_file() else find_files(root, {".xml", ".json", ".yaml", ".yml", ".txt", ".names"})
         marks = {path.suffix.lower() for path in files} | {path.name for path in files}
         is_yolo = marks & {".yaml", ".yml", *NAME_LISTS}
         format = "voc" if ".xml" in marks else "yolo" if is_yolo else "coco" if ".json" in marks else "voc"

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +27,7 @@ def _inspect(entry: Entry, check_sizes: bool) -> _ImageFacts:
     size, turned = check_image(entry.image)
     if check_sizes and entry.stated_size and entry.stated_size != size:
         turned = turned and entry.stated_size == size[::-1]
-        cause = (
-            "its EXIF orientation was ignored in labelling" if turned else "was it resized after labelling?"
-        )
+        cause = "its EXIF orientation was ignored in labelling" if turned else "was it resized after labelling?"
         raise RcnnError(
             "{}: says {}×{}, but {} is {}×{} upright ({}). ".format(
                 entry.origin, *entry.stated_size, entry.image.name, *size, cause
@@ -46,9 +45,7 @@ class _Cleaner:
         self.repairs: dict[str, list[str | int]] = defaultdict(list)
 
     def record(self, entry: Entry, facts: _ImageFacts) -> Record:
-        annotations = [
-            annotation for annotation in entry.annotations if class_key(annotation.name) in self.labels
-        ]
+        annotations = [annotation for annotation in entry.annotations if class_key(annotation.name) in self.labels]
         corners = np.array([annotation.box for annotation in annotations], float).reshape(-1, 2, 2)
         if entry.in_fractions:
             corners = corners * facts.size
@@ -58,8 +55,7 @@ class _Cleaner:
         kept = (sides.min(axis=1) > 0) & (sides.max(axis=1) > 1)
         for repair, affected in {
             "had min and max swapped, and were put in order": (corners[:, 0] > corners[:, 1]).any(axis=1),
-            "reached outside the image, and were clipped": kept
-            & (abs(clipped - ordered) > 1).any(axis=(1, 2)),
+            "reached outside the image, and were clipped": kept & (abs(clipped - ordered) > 1).any(axis=(1, 2)),
             "have no area, and are left out": ~kept,
         }.items():
             self.repairs[repair] += [entry.id] * affected.sum()
@@ -71,9 +67,7 @@ class _Cleaner:
             path=entry.image,
             size=facts.size,
             boxes=clipped[kept].reshape(-1, 4).astype(np.float32),
-            labels=np.array(
-                [self.labels[class_key(annotation.name)] for annotation in annotations], np.int64
-            ),
+            labels=np.array([self.labels[class_key(annotation.name)] for annotation in annotations], np.int64),
             difficult=np.array([annotation.difficult for annotation in annotations], bool),
             crowd=np.array([annotation.crowd for annotation in annotations], bool),
             areas=np.array([annotation.area or box_area for annotation, box_area in areas], float),
@@ -92,16 +86,12 @@ def _class_names(reader: Reader, entries: Sequence[Entry], wanted: Sequence[str]
     spellings = defaultdict(list)
     for name in dict.fromkeys([*map(str.strip, reader.categories), *sorted(counts, key=class_key)]):
         spellings[class_key(name)].append(name)
-    reader.notes += [
-        f"{' and '.join(map(repr, names))} are one class" for names in spellings.values() if names[1:]
-    ]
+    reader.notes += [f"{' and '.join(map(repr, names))} are one class" for names in spellings.values() if names[1:]]
     classes = {key: max(names, key=lambda name: counts[name]) for key, names in spellings.items()}
     if wanted is None:
         return list(classes.values())
     if unknown := [name for name in wanted if class_key(name) not in classes]:
-        reader.problems.append(
-            f"there is no class {some(unknown)}; the data has {', '.join(classes.values())}"
-        )
+        reader.problems.append(f"there is no class {some(unknown)}; the data has {', '.join(classes.values())}")
     return list({class_key(name): classes.get(class_key(name), name) for name in wanted}.values())
 
 
@@ -112,6 +102,10 @@ def _read_split(reader: Reader, split: str) -> list[Entry]:
     distinct = {(entry.origin, entry.id): entry for entry in entries}
     if repeats := len(entries) - len(distinct):
         reader.notes.append(f"{split}: {repeats} images are listed twice, and are used once")
+    id_counts = Counter(entry.id for entry in distinct.values())
+    for entry in distinct.values():
+        if id_counts[entry.id] > 1 and entry.image:  # one stem in several folders
+            entry.id = Path(os.path.relpath(entry.image, reader.root)).as_posix()
     if not entries and not reader.problems:
         raise RcnnError(f"the split {split!r} has no images")
     return sorted(distinct.values(), key=lambda entry: entry.image.stem if entry.image else str(entry.id))

@@ -66,9 +66,7 @@ def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Re
             remaining.subtract(labels)
     if not held or len(held) == len(records):
         raise RcnnError(f"{len(records)} training images are too few to hold some out; label more")
-    return [record for record in records if record not in held], [
-        record for record in records if record in held
-    ]
+    return [record for record in records if record not in held], [record for record in records if record in held]
 
 
 def _warnings(dataset: Dataset) -> list[str]:
@@ -108,13 +106,9 @@ def load_splits(reader: Reader, splits: Splits) -> Dataset:
     seed, training = splits.split_seed, dataset.splits[train]
     if not dataset.object_counts(train).any():
         raise RcnnError(f"the training split {train!r} has no labelled objects")
-    training, testing = (
-        (training, dataset.splits[test]) if test else hold_out(training, splits.test_fraction, seed)
-    )
+    training, testing = (training, dataset.splits[test]) if test else hold_out(training, splits.test_fraction, seed)
     training = seeded_sample(training, splits.train_images, seed + 1)
-    training, validation = (
-        (training, dataset.splits[val]) if val else hold_out(training, splits.val_fraction, seed)
-    )
+    training, validation = (training, dataset.splits[val]) if val else hold_out(training, splits.val_fraction, seed)
 
     roles = {
         "train": training,
@@ -122,7 +116,5 @@ def load_splits(reader: Reader, splits: Splits) -> Dataset:
         "test": seeded_sample(testing, splits.test_images, seed + 1),
     }
     origins = {"train": train, "val": val, "test": test}
-    dataset = replace(
-        dataset, splits=roles, origins={k: v or f"held out of {train}" for k, v in origins.items()}
-    )
+    dataset = replace(dataset, splits=roles, origins={k: v or f"held out of {train}" for k, v in origins.items()})
     return replace(dataset, notes=dataset.notes + _warnings(dataset))

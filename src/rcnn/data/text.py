@@ -68,9 +68,7 @@ def read_yaml(path: Path, schema: type[T]) -> T:
 
 def invalid(path: Path, error: ValidationError) -> RcnnError:
     faults = error.errors(include_input=False, include_url=False)
-    shown = [
-        ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]])) for fault in faults[:10]
-    ]
+    shown = [": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]])) for fault in faults[:10]]
     more = f"; and {len(faults) - len(shown)} more" if len(faults) > len(shown) else ""
     return RcnnError(f"{path}: {'; '.join(shown)}{more}")
 

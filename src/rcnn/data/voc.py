@@ -46,9 +46,7 @@ class VocReader(Reader):
         years = [*self.root.glob("*/ImageSets"), *self.root.glob("VOCdevkit/*/ImageSets")]
         if years and not (self.root / "ImageSets").exists():
             if len(years) > 1:
-                raise RcnnError(
-                    f"{self.root} holds several data sets; name one: {some([y.parent for y in years])}"
-                )
+                raise RcnnError(f"{self.root} holds several data sets; name one: {some([y.parent for y in years])}")
             self.root = years[0].parent
         self._files = find_files(self.root, {".xml"})
         self._lists = {path.stem: path for path in find_files(self.root / "ImageSets/Main", {".txt"})}
@@ -66,9 +64,7 @@ class VocReader(Reader):
         entries = list(self._read_files(files))
         labelled = FileIndex(self.root, self._files)
         if unlabelled := [path.name for path in self.image_paths if path.stem not in labelled]:
-            self.notes.append(
-                f"{len(unlabelled)} images have no annotation file, and are left out: {some(unlabelled)}"
-            )
+            self.notes.append(f"{len(unlabelled)} images have no annotation file, and are left out: {some(unlabelled)}")
         return entries
 
     def _read_list(self, listing: Path) -> list[Entry]:
@@ -80,9 +76,7 @@ class VocReader(Reader):
                 stems = [stem for form in forms for stem in (form.name, form.stem)]
                 stem = next((stem for stem in stems if stem in annotations or stem in self.images), None)
                 if stem is None:
-                    raise RcnnError(
-                        f"{listing}, line {line_number}: no image or annotation is called {line!r}"
-                    )
+                    raise RcnnError(f"{listing}, line {line_number}: no image or annotation is called {line!r}")
                 if path := annotations.find(stem, forms[0].parts[:-1]):
                     files.append(path)
                 else:
@@ -101,9 +95,7 @@ class VocReader(Reader):
         if document.tag != "annotation":
             raise RcnnError(f"{path}: not a VOC annotation (its root is <{document.tag}>, not <annotation>)")
         suffix = stated_path((document.findtext("filename") or "").strip()).suffix
-        entry = Entry(
-            path.stem, self.images.find(path.stem, path.relative_to(self.root).parts, suffix), str(path)
-        )
+        entry = Entry(path.stem, self.images.find(path.stem, path.relative_to(self.root).parts, suffix), str(path))
         for element in document.iterfind("object"):
             with self.collecting_problems():
                 entry.annotations.append(_annotation(element, f"{path}, line {element.sourceline}"))

@@ -51,9 +51,7 @@ class YoloReader(Reader):
         self._splits = {key: value for key, value in listed.items() if value not in ("", "null", "~", [])}
 
     def _list_of_names(self) -> _Description:
-        lists = [
-            path for name in NAME_LISTS for pattern in (name, f"*/{name}") for path in self.root.glob(pattern)
-        ]
+        lists = [path for name in NAME_LISTS for pattern in (name, f"*/{name}") for path in self.root.glob(pattern)]
         if not lists:
             raise RcnnError(f"{self.root} has no class names: add data.yaml with `names`, or classes.txt")
         return _Description([line for _, line in read_lines(lists[0])])
@@ -75,14 +73,10 @@ class YoloReader(Reader):
 
     def _images_of(self, split: str) -> Iterable[Path]:
         if split not in self._splits:
-            yield from (
-                path for path in self.image_paths if split in (WHOLE_SET, *path.relative_to(self.root).parts)
-            )
+            yield from (path for path in self.image_paths if split in (WHOLE_SET, *path.relative_to(self.root).parts))
             return
         if not self._locations(split):
-            raise RcnnError(
-                f"{self.root}: the {split} split is said to be at {self._splits[split]}, which is missing"
-            )
+            raise RcnnError(f"{self.root}: the {split} split is said to be at {self._splits[split]}, which is missing")
         for location in self._locations(split):
             yield from find_images(location) if location.is_dir() else self._listed_images(location)
 
@@ -90,11 +84,7 @@ class YoloReader(Reader):
         for line_number, line in read_lines(listing):
             stated = stated_path(line)
             direct = listing.parent / stated
-            if (
-                image := direct
-                if direct.is_file()
-                else self.images.find(stated.stem, stated.parts, stated.suffix)
-            ):
+            if image := direct if direct.is_file() else self.images.find(stated.stem, stated.parts, stated.suffix):
                 yield image
             else:
                 self.problems.append(f"{listing}, line {line_number}: there is no image {line}")
@@ -112,12 +102,8 @@ class YoloReader(Reader):
             self.notes.append(f"{split}: {unlabelled} images have no label file, and count as background")
         folders = {path.parent for path in label_files} - {self.root}
         files = sorted({path for folder in folders for path in find_files(folder, {".txt"})} - label_files)
-        if orphans := [
-            path.name for path in files if path.stem not in self.images and path.name not in NAME_LISTS
-        ]:
-            self.notes.append(
-                f"{split}: {len(orphans)} label files have no image, and are left out: {some(orphans)}"
-            )
+        if orphans := [path.name for path in files if path.stem not in self.images and path.name not in NAME_LISTS]:
+            self.notes.append(f"{split}: {len(orphans)} label files have no image, and are left out: {some(orphans)}")
         return entries
 
     def _annotations(self, path: Path) -> Iterable[Annotation]:
@@ -135,9 +121,7 @@ class YoloReader(Reader):
         elif len(values) >= 6 and len(values) % 2 == 0:
             box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
         else:
-            raise RcnnError(
-                f"{where}: expected a class and a box or polygon, found {len(values) + 1} numbers"
-            )
+            raise RcnnError(f"{where}: expected a class and a box or polygon, found {len(values) + 1} numbers")
         if max(map(abs, box)) > 2:
             raise RcnnError(f"{where}: coordinates must be fractions of the image's size, not pixels")
         return Annotation(self._names[int(label)], box)

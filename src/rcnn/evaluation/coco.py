@@ -64,6 +64,4 @@ def coco_scores(
         evaluation.summarize()
     precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all sizes, 100 detections
     figures = zip(_SUMMARY + _SUMMARY_RECALL, evaluation.stats, strict=True)
-    return precision.mean(axis=(0, 1)).tolist(), {
-        name: float(value) if value >= 0 else None for name, value in figures
-    }
+    return precision.mean(axis=(0, 1)).tolist(), {name: float(value) if value >= 0 else None for name, value in figures}

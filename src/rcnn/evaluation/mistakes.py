@@ -17,9 +17,7 @@ def _tally(
 ) -> dict[str, dict[str, int]]:
     counts = np.zeros((len(classes), len(names)), int)
     np.add.at(counts, (labels, kinds), 1)
-    return {
-        name: dict(zip(names, row, strict=True)) for name, row in zip(classes, counts.tolist(), strict=True)
-    }
+    return {name: dict(zip(names, row, strict=True)) for name, row in zip(classes, counts.tolist(), strict=True)}
 
 
 def false_positives(
@@ -32,9 +30,7 @@ def false_positives(
     wrong = ~judged.correct & (place_in_class < counts[labels])
     images, labels, _, boxes = judged.results.select(wrong)
 
-    families = {
-        class_key(name): len(classes) + index for index, group in enumerate(similar) for name in group
-    }
+    families = {class_key(name): len(classes) + index for index, group in enumerate(similar) for name in group}
     family = np.array([families.get(class_key(name), label) for label, name in enumerate(classes)])
     spread = family.max() + 1
     keys, object_keys = images * spread + family[labels], objects.images * spread + family[objects.labels]
@@ -43,9 +39,7 @@ def false_positives(
         best_overlaps(keys, boxes, object_keys, objects.boxes)[0],
         best_overlaps(images, boxes, objects.images, objects.boxes)[0],
     )
-    return _tally(
-        labels, np.select([overlap >= NEAR for overlap in overlaps], [0, 1, 2], 3), classes, FALSE_POSITIVES
-    )
+    return _tally(labels, np.select([overlap >= NEAR for overlap in overlaps], [0, 1, 2], 3), classes, FALSE_POSITIVES)
 
 
 def misses(

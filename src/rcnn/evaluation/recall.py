@@ -28,9 +28,7 @@ class Coverage:
             overlaps = box_iou(torch.from_numpy(record.boxes[~record.ignored]), boxes)
             running_best = torch.nn.functional.pad(overlaps, (1, 0)).cummax(dim=1).values
             rows.append(running_best[:, [*(min(count, len(boxes)) for count in BOX_COUNTS), -1]].numpy())
-        return Coverage(
-            np.concatenate([record.labels[~record.ignored] for record in records]), np.concatenate(rows)
-        )
+        return Coverage(np.concatenate([record.labels[~record.ignored] for record in records]), np.concatenate(rows))
 
     def best(self, count: int | None = None) -> np.ndarray:
         return self.overlaps[:, BOX_COUNTS.index(count) if count else -1]
@@ -42,6 +40,4 @@ class Coverage:
 
     def mabo(self, count: int | None = None) -> float:
         """Each object's best IoU, averaged per class and then over classes."""
-        return float(
-            np.mean([self.best(count)[self.labels == label].mean() for label in np.unique(self.labels)])
-        )
+        return float(np.mean([self.best(count)[self.labels == label].mean() for label in np.unique(self.labels)]))

@@ -37,16 +37,13 @@ def _comp4_id(record: Record) -> str:
     return "%20".join(str(record.id).replace("%", "%25").split())  # spaces separate the columns
 
 
-def write_comp4(
-    folder: Path, split: str, results: Results, records: Sequence[Record], classes: Sequence[str]
-) -> None:
+def write_comp4(folder: Path, split: str, results: Results, records: Sequence[Record], classes: Sequence[str]) -> None:
     ids = [_comp4_id(record) for record in records]
     for label, name in enumerate(classes):
         images, _, scores, boxes = results.select(results.labels == label)
         rows = zip(images.tolist(), scores.tolist(), (boxes + VOC_OFFSET).tolist(), strict=True)
         lines = (
-            "{} {:.9g} {:.3f} {:.3f} {:.3f} {:.3f}\n".format(ids[image], score, *box)
-            for image, score, box in rows
+            "{} {:.9g} {:.3f} {:.3f} {:.3f} {:.3f}\n".format(ids[image], score, *box) for image, score, box in rows
         )
         write_text(folder / f"comp4_det_{safe_name(split)}_{safe_name(name)}.txt", "".join(lines))
 
@@ -65,9 +62,7 @@ def read_comp4(folder: Path, records: Sequence[Record], classes: Sequence[str]) 
         if label is not None and files.setdefault(label, path) != path:
             raise RcnnError(f"both {files[label]} and {path} hold {classes[label]} detections")
     if not files:
-        raise RcnnError(
-            f"{folder} has neither a detector nor comp4_det_SPLIT_CLASS.txt files for {some(classes)}"
-        )
+        raise RcnnError(f"{folder} has neither a detector nor comp4_det_SPLIT_CLASS.txt files for {some(classes)}")
 
     ids, parts = [_comp4_id(record) for record in records], []
     for label, path in files.items():
@@ -79,15 +74,11 @@ def read_comp4(folder: Path, records: Sequence[Record], classes: Sequence[str]) 
                 else np.zeros(0, _COMP4_ROW)
             )
         except ValueError as error:
-            raise RcnnError(
-                f"{path}: expected rows of image, score, xmin, ymin, xmax, ymax ({error})"
-            ) from error
+            raise RcnnError(f"{path}: expected rows of image, score, xmin, ymin, xmax, ymax ({error})") from error
         if not np.isfinite(rows["values"]).all():
             raise RcnnError(f"{path}: a score or coordinate is not finite")
         images = _positions(rows["image"].tolist(), ids, "images", path)
-        parts.append(
-            (images, np.full(len(rows), label), rows["values"][:, 0], rows["values"][:, 1:] - VOC_OFFSET)
-        )
+        parts.append((images, np.full(len(rows), label), rows["values"][:, 0], rows["values"][:, 1:] - VOC_OFFSET))
     return Results(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -109,16 +100,10 @@ def coco_rows(
     ]
 
 
-def write_coco(
-    path: Path, results: Results, records: Sequence[Record], category_ids: Sequence[int | str]
-) -> None:
+def write_coco(path: Path, results: Results, records: Sequence[Record], category_ids: Sequence[int | str]) -> None:
     ids = [record.id for record in records]
-    chunks = (
-        results.select(np.s_[start : start + 10_000]) for start in range(0, len(results.scores), 10_000)
-    )
-    write_text(
-        path, "[" + ",".join(json.dumps(coco_rows(chunk, ids, category_ids))[1:-1] for chunk in chunks) + "]"
-    )
+    chunks = (results.select(np.s_[start : start + 10_000]) for start in range(0, len(results.scores), 10_000))
+    write_text(path, "[" + ",".join(json.dumps(coco_rows(chunk, ids, category_ids))[1:-1] for chunk in chunks) + "]")
 
 
 def read_coco(path: Path, records: Sequence[Record], category_ids: Sequence[int | str]) -> Results:

@@ -60,9 +60,7 @@ def bootstrap_map(results: Results, records: Sequence[Record], class_count: int,
     objects = Objects.of(records)
     judged = judge(results, objects, class_count)
     bounds = judged.results.labels.searchsorted(np.arange(1, class_count))
-    per_class = list(
-        zip(np.split(judged.correct, bounds), np.split(judged.results.images, bounds), strict=True)
-    )
+    per_class = list(zip(np.split(judged.correct, bounds), np.split(judged.results.images, bounds), strict=True))
     rng, maps = np.random.default_rng(0), []
     for _ in range(200):
         copies = np.bincount(rng.integers(len(records), size=len(records)), minlength=len(records))

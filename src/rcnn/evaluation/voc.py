@@ -39,9 +39,7 @@ class Objects(NamedTuple):
     @staticmethod
     def of(records: Sequence[Record]) -> "Objects":
         images = np.repeat(np.arange(len(records)), [len(record.labels) for record in records])
-        columns = (
-            np.concatenate([getattr(record, name) for record in records]) for name in Objects._fields[1:]
-        )
+        columns = (np.concatenate([getattr(record, name) for record in records]) for name in Objects._fields[1:])
         return Objects(images, *columns)
 
 

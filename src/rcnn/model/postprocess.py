@@ -48,10 +48,8 @@ class Postprocess:
         rows, labels = pairs // class_count, pairs % class_count
         boxes = refined[rows, labels]
         compared = boxes if self.refine_first else proposals[rows]
-        # Many small steps follow, which a GPU would only wait on.
-        boxes, compared, scores, labels = (tensor.cpu() for tensor in (boxes, compared, scores, labels))
 
-        survives, final = torch.zeros(len(scores), dtype=torch.bool), boxes.clone()
+        survives, final = torch.zeros_like(scores, dtype=torch.bool), boxes.clone()
         for label in labels.unique():
             members = (labels == label).nonzero().flatten()
             kept = members[nms(compared[members], scores[members], self.nms_iou)]
@@ -59,7 +57,7 @@ class Postprocess:
             if self.vote_iou is not None:
                 final[kept] = _vote(boxes[kept], boxes[members], scores[members], self.vote_iou)
         best = survives.nonzero().flatten()[: self.max_detections]
-        return select(Detections(boxes=final, scores=scores, labels=labels), best)
+        return Detections(boxes=final[best].cpu(), scores=scores[best].cpu(), labels=labels[best].cpu())
 
 
 def _vote(kept: Tensor, voters: Tensor, scores: Tensor, iou: float) -> Tensor:

@@ -36,9 +36,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 
 
 def serialise(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save(
-        {name: value.cpu().contiguous() for name, value in tensors.items()}, metadata
-    )
+    return safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata)
 
 
 def write_detector(path: Path, header: Header, tensors: dict[str, Tensor]) -> None:
@@ -53,12 +51,8 @@ def read_detector(path: Path) -> tuple[Header, dict[str, Tensor]]:
         with safetensors.safe_open(path, "pt") as stored:
             fields = json.loads((stored.metadata() or {})["rcnn"])
             if fields["format"] > FORMAT:
-                raise RcnnError(
-                    f"{path} has format {fields['format']}, but this rcnn reads up to {FORMAT}; upgrade it"
-                )
-            return TypeAdapter(Header).validate_python(fields), {
-                name: stored.get_tensor(name) for name in stored.keys()
-            }
+                raise RcnnError(f"{path} has format {fields['format']}, but this rcnn reads up to {FORMAT}; upgrade it")
+            return TypeAdapter(Header).validate_python(fields), safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
         raise RcnnError(f"{path} is cut off, or is not a safetensors file ({error})") from error
     except (KeyError, TypeError, RecursionError, json.JSONDecodeError, ValidationError) as error:

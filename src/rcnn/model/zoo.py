@@ -35,9 +35,7 @@ class TimmTrunk(nn.Module):
         first, *others = self.model.forward_intermediates(
             images, indices=self.stages, norm=True, stop_early=True, intermediates_only=True
         )
-        return torch.cat(
-            [first, *(F.interpolate(m, first.shape[2:], mode="bilinear") for m in others)], dim=1
-        )
+        return torch.cat([first, *(F.interpolate(m, first.shape[2:], mode="bilinear") for m in others)], dim=1)
 
 
 def _published_head(fc6: Any, fc7: Any, grid: int, dropout: float) -> Head:

@@ -59,9 +59,7 @@ def _similarity(
     joint_size = sizes[a] + sizes[b]
     joint_width = max(boxes[a, 2], boxes[b, 2]) - min(boxes[a, 0], boxes[b, 0])
     joint_height = max(boxes[a, 3], boxes[b, 3]) - min(boxes[a, 1], boxes[b, 1])
-    total = cues[2] * (1 - joint_size / area) + cues[3] * (
-        1 - (joint_width * joint_height - joint_size) / area
-    )
+    total = cues[2] * (1 - joint_size / area) + cues[3] * (1 - (joint_width * joint_height - joint_size) / area)
     if cues[0]:
         total += _intersection(histograms, a, b, 0, COLOUR_LENGTH)
     if cues[1]:

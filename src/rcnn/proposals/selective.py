@@ -25,9 +25,7 @@ class Strategies(NamedTuple):
 MODES = {
     "single": Strategies(("hsv",), (100,), ("CTSF",)),
     "fast": Strategies(("hsv", "lab"), (50, 100), ("CTSF", "TSF")),
-    "quality": Strategies(
-        ("hsv", "lab", "rgi", "hue", "intensity"), (50, 100, 150, 300), ("CTSF", "TSF", "F", "S")
-    ),
+    "quality": Strategies(("hsv", "lab", "rgi", "hue", "intensity"), (50, 100, 150, 300), ("CTSF", "TSF", "F", "S")),
 }
 
 

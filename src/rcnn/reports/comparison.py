@@ -50,9 +50,7 @@ class Run:
     def read(folder: Path) -> "Run":
         metrics, analysis = read_json(folder / "metrics.json", _Metrics), folder / "analysis.json"
         if metrics.format > RUN_FORMAT:
-            raise RcnnError(
-                f"{folder} has format {metrics.format}, but this rcnn reads up to {RUN_FORMAT}; upgrade it"
-            )
+            raise RcnnError(f"{folder} has format {metrics.format}, but this rcnn reads up to {RUN_FORMAT}; upgrade it")
         resampled = read_json(analysis, _Analysis).resampled_map if analysis.exists() else []
         return Run(folder, shaping_settings(read_config(folder)), metrics, resampled)
 
@@ -71,11 +69,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
     """Each path is a finished run, or a folder of them."""
     folders = []
     for path in paths:
-        found = [
-            file.parent
-            for pattern in ("metrics.json", "*/metrics.json")
-            for file in sorted(path.glob(pattern))
-        ]
+        found = [file.parent for pattern in ("metrics.json", "*/metrics.json") for file in sorted(path.glob(pattern))]
         if not found:
             raise RcnnError(f"{path} holds no finished run (no metrics.json)")
         folders += found
@@ -114,8 +108,7 @@ class Comparison:
     def write_plot(self, path: Path) -> None:
         labels = [", ".join(f"{key}={run.settings.get(key)}" for key in self.keys) for run in self.runs]
         labels = [
-            label if 0 < len(label) < 80 else run.folder.name
-            for label, run in zip(labels, self.runs, strict=True)
+            label if 0 < len(label) < 80 else run.folder.name for label, run in zip(labels, self.runs, strict=True)
         ]
         series = {
             "val": [run.metrics.val["map"] or np.nan for run in self.runs],

@@ -29,9 +29,7 @@ def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
 
 
-def caption(
-    canvas: ImageDraw.ImageDraw, text: str, x: float, y: float, size: int, colour: tuple[int, ...]
-) -> None:
+def caption(canvas: ImageDraw.ImageDraw, text: str, x: float, y: float, size: int, colour: tuple[int, ...]) -> None:
     """Black text on a coloured tab above (x, y), moved as needed to stay in the picture."""
     width, height = canvas.textlength(text, font(size)) + 4, size + 4
     x, y = max(min(x, canvas.im.size[0] - width), 0), max(y - height, 0)

@@ -91,9 +91,7 @@ def _json_list(path: Path) -> Iterator[Callable[[Any], None]]:
 @contextmanager
 def to_json(path: Path, classes: Sequence[str]) -> Iterator[Writer]:
     def item(found: Found) -> dict[str, Any]:
-        detections = [
-            {"class": classes[label], "score": score, "box": box} for label, score, box in found.rows()
-        ]
+        detections = [{"class": classes[label], "score": score, "box": box} for label, score, box in found.rows()]
         return {
             "image": str(found.path),
             "width": found.size[0],
@@ -128,9 +126,7 @@ def to_csv(path: Path, classes: Sequence[str]) -> Iterator[Writer]:
 
 def to_terminal(classes: Sequence[str]) -> Writer:
     def write(found: Found) -> None:
-        lines = [
-            f"  {classes[label]} {score:.2f} {[round(x) for x in box]}" for label, score, box in found.rows()
-        ]
+        lines = [f"  {classes[label]} {score:.2f} {[round(x) for x in box]}" for label, score, box in found.rows()]
         tqdm.write("\n".join([f"{found.path}: {len(lines)} found", *lines]))
 
     return write
@@ -145,9 +141,7 @@ def to_drawings(folder: Path, classes: Sequence[str]) -> Writer:
 def to_voc(folder: Path, classes: Sequence[str]) -> Writer:
     def write(found: Found) -> None:
         annotations = [Annotation(classes[label], box) for label, _, box in found.rows()]
-        write_bytes(
-            output_file(folder, found.name, ".xml"), voc_xml(found.path.name, found.size, annotations)
-        )
+        write_bytes(output_file(folder, found.name, ".xml"), voc_xml(found.path.name, found.size, annotations))
 
     return write
 

@@ -44,9 +44,7 @@ def precision_recall(curves: Mapping[str, Curve]) -> Figure:
     named = len(curves) <= _MAX_LEGEND
     figure, axes = _axes("recall", "precision", 3.4 + 0.06 * len(curves) * named)
     for index, (name, curve) in enumerate(curves.items()):
-        axes.plot(
-            RECALLS, curve.precision_at(RECALLS), _LINE_STYLES[index // 10 % 4], label=_plain(name), lw=1.3
-        )
+        axes.plot(RECALLS, curve.precision_at(RECALLS), _LINE_STYLES[index // 10 % 4], label=_plain(name), lw=1.3)
     axes.set(xlim=(0, 1), ylim=(0, 1.02))
     if named:
         figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)

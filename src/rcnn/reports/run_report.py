@@ -22,16 +22,12 @@ from rcnn.reports import drawing, plots, tables
 from rcnn.training.experiment import Experiment
 
 _SHOWN = 4
-_PAGES = jinja2.Environment(
-    loader=jinja2.PackageLoader("rcnn.reports", ""), autoescape=True, trim_blocks=True
-)
+_PAGES = jinja2.Environment(loader=jinja2.PackageLoader("rcnn.reports", ""), autoescape=True, trim_blocks=True)
 _PAGES.filters["cell"] = tables.cell
 
 
 def _data_url(content: Figure | Image.Image) -> str:
-    kind, data = (
-        ("png", plots.render(content)) if isinstance(content, Figure) else ("jpeg", drawing.jpeg(content))
-    )
+    kind, data = ("png", plots.render(content)) if isinstance(content, Figure) else ("jpeg", drawing.jpeg(content))
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
@@ -49,8 +45,7 @@ class RunReport:
     @cached_property
     def judged(self) -> dict[str, Judged]:
         return {
-            name: judge(outcome.results, self.objects, len(self.classes))
-            for name, outcome in self.variants.items()
+            name: judge(outcome.results, self.objects, len(self.classes)) for name, outcome in self.variants.items()
         }
 
     @cached_property
@@ -73,14 +68,10 @@ class RunReport:
 
     def picture(self, image: int) -> Image.Image:
         results, record = self.outcome.results, self.records[image]
-        shown = results.select(
-            (results.images == image) & (results.scores >= self.thresholds[results.labels])
-        )
+        shown = results.select((results.images == image) & (results.scores >= self.thresholds[results.labels]))
         boxes, scores, labels = map(torch.from_numpy, (shown.boxes, shown.scores, shown.labels))
         detections = Detections(boxes=boxes, scores=scores, labels=labels)
-        return drawing.draw(
-            load_image(record.file), detections, self.classes, truth=record.boxes, longest_side=640
-        )
+        return drawing.draw(load_image(record.file), detections, self.classes, truth=record.boxes, longest_side=640)
 
     def _gallery(self, correct: bool) -> list[tuple[str, str]]:
         """The images of the surest detections that are right, or wrong."""
@@ -117,7 +108,7 @@ class RunReport:
         experiment, is_scored = self.experiment, self.outcome.scores.map is not None
         folder, history = experiment.run_dir, experiment.history
         for image, record in enumerate(self.records[:picture_count]):
-            drawing.save(self.picture(image), folder / "pictures" / f"{safe_name(record.file.stem)}.jpg")
+            drawing.save(self.picture(image), folder / "pictures" / f"{safe_name(str(record.id))}.jpg")
         progress = {"seconds": history.seconds, "mining": [step._asdict() for step in history.mining]}
         write_json(folder / "analysis.json", progress | (self.analysis if is_scored else {}))
         page = _PAGES.get_template("report.html.jinja").render(

@@ -38,9 +38,7 @@ def _start_wandb(tracking: Tracking, folder: Path, config: Mapping[str, Any]) ->
     mode: Any = None
     if wanted_offline or not wandb.login(prompt=False, verify=False):
         mode = "offline"
-        log.info(
-            "W&B is offline. To upload this run later: wandb login && wandb sync %s", _offline_runs(folder)
-        )
+        log.info("W&B is offline. To upload this run later: wandb login && wandb sync %s", _offline_runs(folder))
 
     # A resumed run goes on in the same W&B run, unless a sweep agent has named one.
     id_file, resumable = folder / "logs/wandb-id", mode is None and "WANDB_RUN_ID" not in os.environ
@@ -56,9 +54,7 @@ def _start_wandb(tracking: Tracking, folder: Path, config: Mapping[str, Any]) ->
             mode=mode,
             id=id_file.read_text() if resumable else None,
             resume="allow" if resumable else None,
-            config={
-                "rcnn": dict(config)
-            },  # under a key of its own, because a sweep locks the keys that it sets
+            config={"rcnn": dict(config)},  # under a key of its own, because a sweep locks the keys that it sets
         )
     except wandb.Error as error:
         raise RcnnError(f"cannot start W&B ({error}); with no network, set logger.offline=true") from error
@@ -69,9 +65,7 @@ def _offline_runs(folder: Path) -> str:
 
 
 @contextmanager
-def tracker(
-    tracking: Tracking, folder: Path, config: Mapping[str, Any], is_first_rank: bool
-) -> Iterator[Logger]:
+def tracker(tracking: Tracking, folder: Path, config: Mapping[str, Any], is_first_rank: bool) -> Iterator[Logger]:
     if tracking.name == "csv" or not is_first_rank:
         yield CSVLogger(folder, "logs")
         return

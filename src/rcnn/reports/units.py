@@ -52,16 +52,9 @@ def top_responses(
     Only that many regions are held for a unit, however many are seen.
     """
     encoder, shape = detector.encoder, _shape(detector.encoder)
-    units = (
-        units
-        or [Unit(shape[0] // 2, shape[1] // 2, channel) for channel in range(shape[2])][:_CANDIDATE_CHANNELS]
-    )
-    if outside := [
-        unit for unit in units if not all(0 <= at < side for at, side in zip(unit, shape, strict=True))
-    ]:
-        raise RcnnError(
-            f"pool5 has {shape} rows, columns and channels, so there is no unit {tuple(outside[0])}"
-        )
+    units = units or [Unit(shape[0] // 2, shape[1] // 2, channel) for channel in range(shape[2])][:_CANDIDATE_CHANNELS]
+    if outside := [unit for unit in units if not all(0 <= at < side for at, side in zip(unit, shape, strict=True))]:
+        raise RcnnError(f"pool5 has {shape} rows, columns and channels, so there is no unit {tuple(outside[0])}")
     rows, columns, channels = torch.tensor(units).T
     heaps: list[list[Response]] = [[] for _ in units]
     floors = torch.full((len(units),), -torch.inf)
@@ -124,31 +117,22 @@ def _tile(encoder: RegionEncoder, unit: Unit, response: Response, strongest: flo
     crop = sample_pixels(pixels, windows, TILE, grey, torch.ones(3))[0].permute(1, 2, 0) + grey
     tile = Image.fromarray(crop.byte().numpy())
     window_size = (
-        (windows.extent[0, 2:] - windows.extent[0, :2])
-        * torch.tensor(size)
-        * encoder.encoding.image_size
-        / max(size)
+        (windows.extent[0, 2:] - windows.extent[0, :2]) * torch.tensor(size) * encoder.encoding.image_size / max(size)
     )
     canvas = ImageDraw.Draw(tile)
-    canvas.rectangle(
-        (field_in_window(encoder, unit, window_size) * (TILE - 1)).tolist(), outline="white", width=2
-    )
+    canvas.rectangle((field_in_window(encoder, unit, window_size) * (TILE - 1)).tolist(), outline="white", width=2)
     caption(canvas, f"{response.activation / (strongest or 1):.2f}", 0, 0, 12, (255, 255, 255))
     return tile
 
 
 def unit_grid(encoder: RegionEncoder, responses: dict[Unit, list[Response]]) -> Image.Image:
-    """A row for each unit: its windows, with the receptive field in white and the activation over the unit's highest."""
+    """A row for each unit: its windows, with the receptive field in white and the normalised activation."""
     if not responses:
         raise RcnnError("the images gave no proposals, so there is nothing to show")
     step = TILE + 2
-    grid = Image.new(
-        "RGB", (_LABEL_WIDTH + step * max(map(len, responses.values())), step * len(responses)), "white"
-    )
+    grid = Image.new("RGB", (_LABEL_WIDTH + step * max(map(len, responses.values())), step * len(responses)), "white")
     for row, (unit, best) in enumerate(responses.items()):
         caption(ImageDraw.Draw(grid), ",".join(map(str, unit)), 2, (row + 0.55) * step, 13, (255, 255, 255))
         for column, response in enumerate(best):
-            grid.paste(
-                _tile(encoder, unit, response, best[0].activation), (_LABEL_WIDTH + column * step, row * step)
-            )
+            grid.paste(_tile(encoder, unit, response, best[0].activation), (_LABEL_WIDTH + column * step, row * step))
     return grid

@@ -21,12 +21,8 @@ RUN_FORMAT = 1
 def _detect(experiment: Experiment, split: str) -> tuple[Results, Results]:
     """Uncalibrated detections, with regression and without."""
     detector, store, found = experiment.detector, experiment.store, []
-    for record in track(
-        ranks.share(experiment.dataset.splits[split]), f"Detecting in {split}", show=ranks.is_first()
-    ):
-        detect = partial(
-            detector.detect, experiment.proposals[record], store.held_out_features(record), record.size
-        )
+    for record in track(ranks.share(experiment.dataset.splits[split]), f"Detecting in {split}", show=ranks.is_first()):
+        detect = partial(detector.detect, experiment.proposals[record], store.held_out_features(record), record.size)
         found.append((as_arrays(detect(partial(store.encode, record))), as_arrays(detect())))
     refined, unrefined = zip(*ranks.reunite(found), strict=True)
     return Results.of(refined), Results.of(unrefined)
@@ -58,9 +54,7 @@ def assess(experiment: Experiment) -> None:
     for split, both in found.items():
         for outcomes, raw in zip((experiment.outcomes, experiment.unrefined), both, strict=True):
             results = _calibrated(experiment, raw)
-            scores = score(
-                results, dataset.splits[split], dataset.classes, experiment.metric, detector.learned_classes
-            )
+            scores = score(results, dataset.splits[split], dataset.classes, experiment.metric, detector.learned_classes)
             outcomes[split] = Outcome(results, scores)
     _write_results(experiment)
 
@@ -69,9 +63,7 @@ def _write_results(experiment: Experiment) -> None:
     dataset, folder = experiment.dataset, experiment.run_dir
     results, records = experiment.outcomes["test"].results, dataset.splits["test"]
     name = dataset.origins["test"]
-    write_comp4(
-        folder / "results", "test" if " " in name else name, results, records, experiment.detector.classes
-    )
+    write_comp4(folder / "results", "test" if " " in name else name, results, records, experiment.detector.classes)
     write_coco(folder / "results/coco.json", results, records, dataset.category_ids)
 
     def figures(split: str) -> dict[str, object]:

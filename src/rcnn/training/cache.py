@@ -60,9 +60,7 @@ class StoredFile(NamedTuple):
 
 def to_bytes(kind: str, tensors: Tensors) -> bytes:
     content = serialise(tensors)
-    return (
-        zstandard.ZstdCompressor(1, write_checksum=True).compress(content) if kind in _COMPRESSED else content
-    )
+    return zstandard.ZstdCompressor(1, write_checksum=True).compress(content) if kind in _COMPRESSED else content
 
 
 class Cache:
@@ -127,9 +125,7 @@ class Cache:
                         status = path.stat()
                         yield StoredFile(kind, path, status.st_size, status.st_mtime)
 
-    def prunable(
-        self, unused_for_days: float | None, max_bytes: float | None, kind: str | None
-    ) -> list[StoredFile]:
+    def prunable(self, unused_for_days: float | None, max_bytes: float | None, kind: str | None) -> list[StoredFile]:
         """Old entries, those that must go to meet `max_bytes` (least recently used first), and dead writes."""
         now, kept_bytes, chosen = time.time(), 0, []
         for file in sorted(self.files(), key=lambda file: -file.last_used):

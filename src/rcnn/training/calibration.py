@@ -23,9 +23,7 @@ def fit_sigmoids(judged: Judged, object_counts: np.ndarray) -> tuple[np.ndarray,
     place_in_class = np.arange(len(labels)) - labels.searchsorted(labels)
     kept = place_in_class < _MAX_DETECTIONS_PER_OBJECT * object_counts[labels].clip(min=1)
     scores = np.append(judged.results.scores[kept], [1, -1])[:, None]
-    own = sparse.csr_array(
-        (np.ones(kept.sum()), (np.arange(kept.sum()), labels[kept])), (len(scores), class_count)
-    )
+    own = sparse.csr_array((np.ones(kept.sum()), (np.arange(kept.sum()), labels[kept])), (len(scores), class_count))
     terms = sparse.hstack([np.full_like(scores, _SHARED_WEIGHT), own])
     model = LogisticRegression(fit_intercept=False, max_iter=1000, tol=1e-8)
     model.fit(sparse.hstack([terms.multiply(scores), terms]), np.append(judged.correct[kept], [True, False]))
@@ -48,7 +46,5 @@ def choose_thresholds(judged: Judged, probabilities: np.ndarray, object_counts: 
     for label in (object_counts >= _MIN_OBJECTS).nonzero()[0]:
         members = judged.results.labels == label
         if judged.correct[members].any():
-            thresholds[label] = _best_threshold(
-                probabilities[members], judged.correct[members], object_counts[label]
-            )
+            thresholds[label] = _best_threshold(probabilities[members], judged.correct[members], object_counts[label])
     return thresholds

@@ -18,9 +18,7 @@ log = logging.getLogger(__name__)
 
 def log_metrics(trainer: pl.Trainer, metrics: Mapping[str, float | None]) -> None:
     for logger in trainer.loggers:
-        logger.log_metrics(
-            {name: value for name, value in metrics.items() if value is not None}, trainer.global_step
-        )
+        logger.log_metrics({name: value for name, value in metrics.items() if value is not None}, trainer.global_step)
         logger.save()
 
 
@@ -47,9 +45,7 @@ class Prepare(Stage):
 
     def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
         experiment = self.experiment
-        self.tuned = ranks.from_first(
-            self._claim() if ranks.is_first() and experiment.finetune.steps else None
-        )
+        self.tuned = ranks.from_first(self._claim() if ranks.is_first() and experiment.finetune.steps else None)
         will_tune = experiment.finetune.steps > 0 and self.tuned is None
         if not will_tune:
             trainer.limit_train_batches = 0
@@ -102,9 +98,7 @@ class FitSvms(Stage):
         with self.timed(trainer, "svm"):
             stages.fit_scorers(self.experiment)
         for number, progress in enumerate(self.experiment.history.mining, start=1):
-            log_metrics(
-                trainer, {f"mining/{k}": v for k, v in {"round": number, **progress._asdict()}.items()}
-            )
+            log_metrics(trainer, {f"mining/{k}": v for k, v in {"round": number, **progress._asdict()}.items()})
 
 
 class UseSoftmax(Stage):

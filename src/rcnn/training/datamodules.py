@@ -51,9 +51,7 @@ class _StepModule(pl.LightningDataModule, ABC):
         # Forked workers share the tables of regions; on a CPU they would only take cores from the network.
         workers = self.workers if on_gpu else 0
         context = "fork" if workers else None
-        return DataLoader(
-            steps_of_rank, None, num_workers=workers, pin_memory=on_gpu, multiprocessing_context=context
-        )
+        return DataLoader(steps_of_rank, None, num_workers=workers, pin_memory=on_gpu, multiprocessing_context=context)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         assert self.trainer is not None
@@ -82,9 +80,7 @@ class RegionDataModule(_StepModule):
 
     def train_dataloader(self) -> DataLoader[Batch]:
         if not self.samplers["train"].can_draw:
-            raise RcnnError(
-                "no proposal is background, so there is nothing to fine-tune on; allow more proposals"
-            )
+            raise RcnnError("no proposal is background, so there is nothing to fine-tune on; allow more proposals")
         self.val_batches *= self.samplers["val"].can_draw
         return super().train_dataloader()
 
@@ -126,9 +122,7 @@ class ImageFolderDataModule(_StepModule):
         self.classes = sorted(folder.name for folder in root.glob("train/[!.]*") if folder.is_dir())
         self.items = {
             split: [
-                (path, label)
-                for label, name in enumerate(self.classes)
-                for path in find_images(root / split / name)
+                (path, label) for label, name in enumerate(self.classes) for path in find_images(root / split / name)
             ]
             for split in ("train", "val")
         }

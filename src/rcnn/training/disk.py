@@ -30,18 +30,14 @@ def _row_bytes(features: Tensor) -> float:
     return len(to_bytes("features", {"codes": pack(features)[0]})) / max(len(features), 1) * _MARGIN
 
 
-def cache_bytes(
-    store: RegionStore, sample: Sequence[Record], sources: int, training: int, held_out: int
-) -> float:
+def cache_bytes(store: RegionStore, sample: Sequence[Record], sources: int, training: int, held_out: int) -> float:
     """The size of so many sources and feature entries, judged from a few images that have proposals."""
     if not sources + training + held_out:
         return 0
     record = max(sample, key=lambda record: len(store.proposals[record]))
     with torch.no_grad():
         source = store.encoder.source(load_image(record.file))
-    features = store.encoder.encode(
-        source, store.proposals[record][:_SAMPLE_REGIONS], record.size, store.layer
-    )
+    features = store.encoder.encode(source, store.proposals[record][:_SAMPLE_REGIONS], record.size, store.layer)
     regions = np.mean([len(store.proposals[record]) for record in sample])
     is_resampled = store.shared and store.layer == "pool5"
     total = sources * source.nbytes + (training + held_out) * regions * _row_bytes(features.scoring) * (

@@ -108,9 +108,7 @@ class Experiment:
     def detector(self) -> Detector:
         """Its linear models start at zero, and the stages fill them in."""
         dataset, backbone, layer = self.dataset, self.encoder.backbone, self.svm.layer
-        linear = LinearModels(
-            len(dataset.classes), layer, backbone.width(layer), backbone.width("pool5"), self.softmax
-        )
+        linear = LinearModels(len(dataset.classes), layer, backbone.width(layer), backbone.width("pool5"), self.softmax)
         linear.learned[:] = linear.learned.new_tensor(dataset.object_counts("train") > 0)
         search = self.proposer if isinstance(self.proposer, Search) else None
         return Detector(dataset.classes, dataset.category_ids, search, self.encoder, linear, self.postprocess)
@@ -120,13 +118,9 @@ def mean_colour(records: list[Record], cache: Cache) -> tuple[float, ...]:
     """The mean RGB of the images, in whole levels so that one more image seldom changes it."""
 
     def compute() -> dict[str, Tensor]:
-        means = [
-            shrink(load_image(r.file), 64).mean(axis=(0, 1)) for r in track(records, "Measuring the mean")
-        ]
+        means = [shrink(load_image(r.file), 64).mean(axis=(0, 1)) for r in track(records, "Measuring the mean")]
         return {"mean": torch.from_numpy(np.mean(means, axis=0).round())}
 
     return tuple(
-        cache.get(Key("fits", digest("mean", [record.digest for record in records])), compute)[
-            "mean"
-        ].tolist()
+        cache.get(Key("fits", digest("mean", [record.digest for record in records])), compute)["mean"].tolist()
     )

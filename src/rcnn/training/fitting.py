@@ -75,6 +75,14 @@ class _WholeCheckpoints(TorchCheckpointIO):
         write_bytes(Path(path), content.getvalue())
 
 
+class _HeedLateSigterm(pl.Callback):
+    """Lightning only notes a SIGTERM that comes after the last step. The long stages must not then begin."""
+
+    def on_fit_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.received_sigterm:
+            raise SIGTERMException
+
+
 class _Progress(TQDMProgressBar):
     def on_train_epoch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         self.train_progress_bar.reset(trainer.max_steps)
@@ -101,9 +109,7 @@ def fit(
     """Train, going on from `checkpoint` if it exists."""
     settings, (devices, nodes) = module.settings, hardware.layout()
     if devices * nodes > module.batch_size:
-        raise RcnnError(
-            f"a batch of {module.batch_size} cannot be split over {devices * nodes} ranks; use fewer"
-        )
+        raise RcnnError(f"a batch of {module.batch_size} cannot be split over {devices * nodes} ranks; use fewer")
     saver = ModelCheckpoint(
         checkpoint.parent,
         checkpoint.stem,
@@ -118,9 +124,7 @@ def fit(
             accelerator=hardware.device_type,
             devices=devices,
             num_nodes=nodes,
-            strategy=DDPStrategy(timeout=ranks.PATIENCE, find_unused_parameters=True)
-            if is_parallel
-            else "auto",
+            strategy=DDPStrategy(timeout=ranks.PATIENCE, find_unused_parameters=True) if is_parallel else "auto",
             use_distributed_sampler=False,
             max_steps=settings.steps,
             val_check_interval=max(min(settings.val_every, settings.steps), 1),
@@ -129,6 +133,7 @@ def fit(
             log_every_n_steps=max(min(settings.steps // 20, 50), 1),
             logger=logger,
             callbacks=[
+                _HeedLateSigterm(),
                 *callbacks,
                 saver,
                 _Progress(1 if sys.stderr.isatty() else max(settings.steps // 10, 1)),
@@ -141,8 +146,6 @@ def fit(
     except MisconfigurationException as error:
         raise RcnnError(str(error)) from error
     try:
-        trainer.fit(
-            module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True
-        )
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     except SIGTERMException:  # Lightning would exit with 0, which a scheduler takes for success
         sys.exit(128 + signal.SIGTERM)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rcnn.errors import RcnnError
 from rcnn.model.encoder import RegionEncoder
+from rcnn.training import ranks
 
 OPTIMIZERS = ("sgd", "adamw")
 SCHEDULES = ("step", "cosine")
@@ -58,11 +59,7 @@ class RegionClassifier(pl.LightningModule):
     def trained_state(self) -> dict[str, Tensor]:
         """The state dict, less a frozen trunk."""
         state, keeps_all = self.state_dict().items(), self.settings.train_trunk
-        return {
-            name: value
-            for name, value in state
-            if keeps_all or not name.startswith("encoder.backbone.trunk.")
-        }
+        return {name: value for name, value in state if keeps_all or not name.startswith("encoder.backbone.trunk.")}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = self.trained_state()
@@ -77,6 +74,8 @@ class RegionClassifier(pl.LightningModule):
         return self
 
     def on_train_start(self) -> None:
+        if len(set(ranks.gather(self.global_step))) > 1:
+            raise RcnnError("only some ranks found the checkpoint; put run_dir on a disk that all nodes share")
         self.train()
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
@@ -84,9 +83,7 @@ class RegionClassifier(pl.LightningModule):
         if "samples" in batch:
             samples = batch["samples"]
         else:
-            maps = (
-                (encoder.source(pixels.cpu().numpy()), boxes, size) for pixels, boxes, size in batch["images"]
-            )
+            maps = ((encoder.source(pixels.cpu().numpy()), boxes, size) for pixels, boxes, size in batch["images"])
             samples = torch.cat([encoder.sample(source, boxes, tuple(size)) for source, boxes, size in maps])
         return self.classifier(encoder(encoder.pool5(samples)))
 
@@ -103,9 +100,7 @@ class RegionClassifier(pl.LightningModule):
         return loss
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:
-        torch.manual_seed(
-            hash((self.seed, self.global_step, self.global_rank))
-        )  # dropout, the same on resume
+        torch.manual_seed(hash((self.seed, self.global_step, self.global_rank)))  # dropout, the same on resume
         return self._loss(batch, "train")
 
     def validation_step(self, batch: dict[str, Any]) -> None:
@@ -121,18 +116,12 @@ class RegionClassifier(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         settings, backbone = self.settings, self.encoder.backbone
-        groups: list[dict[str, Any]] = [
-            {"params": [*backbone.head.parameters(), *self.classifier.parameters()]}
-        ]
+        groups: list[dict[str, Any]] = [{"params": [*backbone.head.parameters(), *self.classifier.parameters()]}]
         if settings.train_trunk:
-            groups.append(
-                {"params": list(backbone.trunk.parameters()), "lr": settings.lr * settings.trunk_lr_scale}
-            )
+            groups.append({"params": list(backbone.trunk.parameters()), "lr": settings.lr * settings.trunk_lr_scale})
         optimizer: torch.optim.Optimizer
         if settings.optimizer == "sgd":
-            optimizer = torch.optim.SGD(
-                groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay
-            )
+            optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
         else:
             optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: settings.lr_factor(step))

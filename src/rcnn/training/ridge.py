@@ -45,23 +45,17 @@ class Pairs(NamedTuple):
         for image, record in enumerate(records):
             boxes, (objects, labels) = regions(record), targets(record)
             rows, matched = regression_pairs(record, boxes, min_iou)
-            parts.append(
-                (torch.full_like(rows, image), rows, labels[matched], encode(boxes[rows], objects[matched]))
-            )
+            parts.append((torch.full_like(rows, image), rows, labels[matched], encode(boxes[rows], objects[matched])))
         return Pairs(*map(torch.cat, zip(*parts, strict=True)))
 
     def sample(self, label: int | None, limit: int | None) -> "Pairs":
         """At most `limit` pairs of one class, or of any."""
-        members = (
-            np.arange(len(self.labels)) if label is None else (self.labels == label).numpy().nonzero()[0]
-        )
+        members = np.arange(len(self.labels)) if label is None else (self.labels == label).numpy().nonzero()[0]
         chosen = np.sort(np.random.default_rng(0).permutation(members)[:limit])
         return Pairs(*(column[chosen] for column in self))
 
 
-def solve(
-    features: Tensor, deltas: Tensor, ridge_lambda: float, feature_norm: float
-) -> tuple[Tensor, Tensor]:
+def solve(features: Tensor, deltas: Tensor, ridge_lambda: float, feature_norm: float) -> tuple[Tensor, Tensor]:
     """`[4, D]` weights for the unscaled features, and `[4]` biases. Overwrites `features`."""
     if not len(features):
         return torch.zeros(4, features.shape[1]), torch.zeros(4)
@@ -70,9 +64,7 @@ def solve(
     return torch.from_numpy(ridge.coef_ * scale).float(), torch.from_numpy(ridge.intercept_).float()
 
 
-def _features_for_owner(
-    samples: Sequence[Pairs], pool5: Callable[[int, Tensor], Tensor], width: int
-) -> Tensor:
+def _features_for_owner(samples: Sequence[Pairs], pool5: Callable[[int, Tensor], Tensor], width: int) -> Tensor:
     """Given a sample for each rank, all features of this rank's sample. Each rank reads its own images."""
     read = []
     for pairs in samples:
@@ -86,9 +78,7 @@ def _features_for_owner(
     if not received:
         return torch.empty(0, width)
     positions, parts = zip(*received[0], strict=True)
-    return torch.from_numpy(
-        parts[0] if len(parts) == 1 else np.concatenate(parts)[np.concatenate(positions).argsort()]
-    )
+    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts)[np.concatenate(positions).argsort()])
 
 
 def fit_regressors(
@@ -106,15 +96,11 @@ def fit_regressors(
     if settings.shared_lambda is not None:
         everything = pairs.sample(None, settings.max_pairs and 2 * settings.max_pairs)
         features = _features_for_owner([everything], pool5, width)
-        base = ranks.from_first(
-            solve(features, everything.deltas, settings.shared_lambda, settings.feature_norm)
-        )
+        base = ranks.from_first(solve(features, everything.deltas, settings.shared_lambda, settings.feature_norm))
 
     fitted = []
     for first in track(range(0, class_count, ranks.count()), "Fitting regressors", show=ranks.is_first()):
-        samples = [
-            pairs.sample(label, settings.max_pairs) for label in range(first, class_count)[: ranks.count()]
-        ]
+        samples = [pairs.sample(label, settings.max_pairs) for label in range(first, class_count)[: ranks.count()]]
         features = _features_for_owner(samples, pool5, width)
         for mine in ranks.share(samples):
             remaining = mine.deltas - features @ base[0].T - base[1]

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from rcnn.data.text import read_text
 from rcnn.errors import RcnnError
-from rcnn.files import PARTIAL, write_text
+from rcnn.files import PARTIAL, RUN_MARK, write_text
 from rcnn.training.cache import digest
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,7 @@ def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def shaping_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that bear on the result, as opposed to where and how it is computed."""
-    return {
-        k: v for k, v in flat(config).items() if not k.startswith(_MACHINERY) and not k.endswith(_BOOKKEEPING)
-    }
+    return {k: v for k, v in flat(config).items() if not k.startswith(_MACHINERY) and not k.endswith(_BOOKKEEPING)}
 
 
 def fingerprint(config: Mapping[str, Any]) -> str:
@@ -63,17 +61,13 @@ def _check(folder: Path, config: Mapping[str, Any]) -> None:
     names = {path.name for path in folder.glob("[!.]*")}
     if "config.yaml" in names:
         before, now = shaping_settings(read_config(folder)), shaping_settings(config)
-        changes = [
-            f"{k}={before.get(k)} (now {now.get(k)})" for k in now | before if before.get(k) != now.get(k)
-        ]
+        changes = [f"{k}={before.get(k)} (now {now.get(k)})" for k in now | before if before.get(k) != now.get(k)]
         if changes:
             raise RcnnError(
                 f"{folder} holds a run with other settings: {', '.join(changes[:8])}. Choose another run_dir."
             )
     elif names & _OUTPUTS:
-        raise RcnnError(
-            f"{folder} holds files that a run would overwrite, and is not a run. Choose another run_dir."
-        )
+        raise RcnnError(f"{folder} holds files that a run would overwrite, and is not a run. Choose another run_dir.")
 
 
 @contextmanager
@@ -90,6 +84,7 @@ def claim(folder: Path, config: Mapping[str, Any], is_first_rank: bool) -> Itera
         lock.acquire()
     try:
         _check(folder, config)
+        (folder / RUN_MARK).touch()  # or a run inside a data folder would be read as data
         for leftover in folder.rglob(f".{'?' * 32}{PARTIAL}"):
             leftover.unlink()
         write_text(folder / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))

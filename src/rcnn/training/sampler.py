@@ -59,9 +59,7 @@ class RegionSampler:
         self.recipe, self.seed = recipe, seed
         self.labels, hard = [], []
         for record in records:
-            labels, overlaps = finetune_labels(
-                record, training_regions(record, proposals[record]), recipe.iou
-            )
+            labels, overlaps = finetune_labels(record, training_regions(record, proposals[record]), recipe.iou)
             self.labels.append(labels.short().numpy())
             hard.append(((labels == BACKGROUND) & (overlaps >= HARD_IOU)).numpy().nonzero()[0])
         self.positives = _Pool([(labels >= 0).nonzero()[0] for labels in self.labels])
@@ -84,9 +82,7 @@ class RegionSampler:
             self.negatives.draw(rng, candidates, recipe.negatives - hard),
         )
         images, rows = map(np.concatenate, zip(*parts, strict=True))
-        labels = np.array(
-            [self.labels[image][row] for image, row in zip(images, rows, strict=True)], np.int64
-        )
+        labels = np.array([self.labels[image][row] for image, row in zip(images, rows, strict=True)], np.int64)
         mirrored = (rng.random(len(self.labels)) < 0.5) & recipe.mirror
         return Draw(images, rows, labels, mirrored[images])
 

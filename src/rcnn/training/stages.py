@@ -47,9 +47,7 @@ def check_disk(experiment: Experiment, will_tune: bool) -> None:
     sources = sum(maps_will_change or store.source_job(record)[0] not in cache for record in sourced)
 
     weights = sum(value.nbytes for value in experiment.encoder.state_dict().values())
-    trained = will_tune * sum(
-        value.nbytes for value in experiment.encoder.parameters() if value.requires_grad
-    )
+    trained = will_tune * sum(value.nbytes for value in experiment.encoder.parameters() if value.requires_grad)
     boxes = len(experiment.proposals[sample[0]]) * 16 * (len(records) - len(experiment.proposals))
     results = len(experiment.dataset.splits["test"]) * experiment.postprocess.max_detections * 160
     needs = {
@@ -61,9 +59,7 @@ def check_disk(experiment: Experiment, will_tune: bool) -> None:
 
 
 def find_proposals(experiment: Experiment) -> None:
-    experiment.proposals.update(
-        propose(experiment.cache, experiment.proposer, experiment.records, experiment.workers)
-    )
+    experiment.proposals.update(propose(experiment.cache, experiment.proposer, experiment.records, experiment.workers))
 
 
 def cache_sources(experiment: Experiment, local_rank: int) -> None:
@@ -80,21 +76,13 @@ def cache_sources(experiment: Experiment, local_rank: int) -> None:
 def cache_features(experiment: Experiment) -> None:
     splits, store = experiment.dataset.splits, experiment.store
     plan = _feature_plan(experiment).items()
-    jobs = [
-        store.features_job(record, training)
-        for split, training in plan
-        for record in ranks.share(splits[split])
-    ]
+    jobs = [store.features_job(record, training) for split, training in plan for record in ranks.share(splits[split])]
     computed = sum(ranks.gather(fill(experiment.cache, jobs, "Encoding regions", experiment.threads)))
     log.info("Features: %d images encoded, %d cached.", computed, sum(ranks.gather(len(jobs))) - computed)
 
 
-def _cached_fit(
-    experiment: Experiment, settings: object, fit: Callable[[], Sequence[Tensor]]
-) -> Sequence[Tensor]:
-    features = [
-        experiment.store.features_job(record, True)[0] for record in experiment.dataset.splits["train"]
-    ]
+def _cached_fit(experiment: Experiment, settings: object, fit: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+    features = [experiment.store.features_job(record, True)[0] for record in experiment.dataset.splits["train"]]
     key = Key("fits", digest(features, experiment.labels_digest, settings))
     if stored := ranks.from_first(experiment.cache.read(key) if ranks.is_first() else None):
         return [stored[str(position)] for position in range(len(stored))]
@@ -123,9 +111,7 @@ class CachedTrainingImages:
 
     def candidates(self, image: int) -> tuple[Tensor, Tensor]:
         record = self.records[image]
-        negatives = svm_negatives(
-            record, self.store.regions(record, True), self.class_count, self.negative_iou
-        )
+        negatives = svm_negatives(record, self.store.regions(record, True), self.class_count, self.negative_iou)
         return self.store.scoring(record, True).cpu(), negatives
 
 

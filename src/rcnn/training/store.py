@@ -107,9 +107,7 @@ class RegionStore:
         return digest(self._trunk, head, self.layer, crop_size, backbone.grid, self.encoder.encoding.warp)
 
     def source_job(self, record: Record) -> Job:
-        kind, settings = (
-            ("maps", self._trunk) if self.shared else ("images", self.encoder.encoding.image_size)
-        )
+        kind, settings = ("maps", self._trunk) if self.shared else ("images", self.encoder.encoding.image_size)
         return Key(kind, digest(record.digest, settings)), lambda: {"source": self._fresh_source(record)}
 
     def _fresh_source(self, record: Record) -> Tensor:
@@ -140,11 +138,7 @@ class RegionStore:
         scoring, pool5 = self.encode(record, regions)
         entry = dict(zip(("codes", "ranges"), pack(scoring), strict=True))
         if self.pool5_floor is not None and self.layer != "pool5":
-            rows = (
-                regression_pairs(record, regions, self.pool5_floor)[0]
-                if training
-                else torch.arange(len(regions))
-            )
+            rows = regression_pairs(record, regions, self.pool5_floor)[0] if training else torch.arange(len(regions))
             entry["pool5_rows"] = rows
             entry["pool5_codes"], entry["pool5_ranges"] = pack(pool5[rows])
         return entry
@@ -161,9 +155,7 @@ class RegionStore:
 
     def pool5(self, record: Record, training: bool, rows: Tensor) -> Tensor:
         if self.shared:
-            return self.encoder.pool5_of(
-                self.source(record), self.regions(record, training)[rows], record.size
-            )
+            return self.encoder.pool5_of(self.source(record), self.regions(record, training)[rows], record.size)
         entry, device = self._entry(record, training), self.encoder.device
         prefix = "" if self.layer == "pool5" else "pool5_"
         rows = torch.searchsorted(entry["pool5_rows"], rows) if prefix else rows

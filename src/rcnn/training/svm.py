@@ -127,9 +127,7 @@ class _ClassFit:
     def update(self, found: Sequence[_Negatives], hinge: float, saw_all_images: bool) -> None:
         settings = self.settings
         if saw_all_images and self.bound:
-            without_negatives = objective(
-                self.weight, self.bias, self.positives, self.positives[:0], settings
-            )
+            without_negatives = objective(self.weight, self.bias, self.positives, self.positives[:0], settings)
             self.done = without_negatives + settings.c * hinge <= self.bound * (1 + settings.tolerance)
         if self.done:
             return
@@ -207,8 +205,6 @@ def fit_svms(
             if not fit.done:
                 fit.update(found, sum(hinges), saw_all_images)
 
-        sizes, bounds = zip(
-            *ranks.reunite([(len(fit.negatives.ids), fit.bound) for fit in fits]), strict=True
-        )
+        sizes, bounds = zip(*ranks.reunite([(len(fit.negatives.ids), fit.bound) for fit in fits]), strict=True)
         on_round(MiningRound(min(image_count, len(images)), sum(map(bool, limits)), sum(sizes), sum(bounds)))
         image_count, passes = image_count * _GROWTH, passes + saw_all_images
