@@ -64,6 +64,8 @@ postprocess:
   nms_iou: 0.3
   refine_first: true  # false suppresses on the proposals, and then refines
   vote_iou: null  # each kept box becomes the weighted mean of those that overlap it this much
+  support: 0  # with voting: confidence is multiplied by the sum of the votes to this power
+  soft_nms: null  # σ: confidence is multiplied by exp(−IoU² / σ) for each better box of the class
   second_pass: 0  # this many of the best refined boxes are scored and refined again
   candidates: 4000  # the best (region, class) pairs of an image go on to suppression; null is all
   max_detections: 500  # per image

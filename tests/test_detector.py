@@ -86,6 +86,19 @@ def test_refining_before_or_after_suppression_and_voting():
     assert Postprocess(vote_iou=0.5)(proposals, refined, scores)["boxes"][0].tolist() == pytest.approx([11, 0, 21, 10])
 
 
+def test_soft_suppression_and_support_scale_the_confidence():
+    boxes = torch.tensor([[0.0, 0, 14, 10], [6, 0, 20, 10], [50, 0, 60, 10], [50, 0, 60, 10]])  # IoU 0.4, and twins
+    scores = torch.tensor([[1.0], [0.5], [0], [0]])
+
+    def confidences(**settings):
+        return (3 * Postprocess(0.5, **settings)(boxes, boxes[:, None], scores)["scores"]).sigmoid()
+
+    first, second, twin = confidences().tolist()
+    assert confidences(soft_nms=0.8).tolist() == pytest.approx([first, second * np.exp(-0.16 / 0.8), twin])
+    supported = confidences(vote_iou=0.9, support=1) * 200
+    assert supported.tolist() == pytest.approx([first**2, second**2, twin * 2 * twin], rel=1e-4)
+
+
 class Bomb:
     def __reduce__(self):
         return Path.touch, (Path("exploded"),)

@@ -10,6 +10,7 @@ from sklearn.svm import LinearSVC
 
 from rcnn.cli.launch import compose
 from rcnn.evaluation.voc import Judged, Results
+from rcnn.model.linear import LinearModels
 from rcnn.training import labels, ridge, svm
 from rcnn.training.calibration import choose_thresholds, fit_sigmoids
 from rcnn.training.sampler import RegionSampler
@@ -166,3 +167,11 @@ def test_thresholds_maximise_f1():
     scores = np.linspace(0.99, 0.01, 50)
     judged = judged_of(np.zeros(50, int), scores, np.isin(np.arange(50), [*range(12), 40]))
     assert choose_thresholds(judged, scores, np.array([13, 0])) == pytest.approx([scores[11:13].mean()] * 2)
+
+
+def test_probabilities_keep_the_order_even_of_very_sure_scores():
+    linear, scores = LinearModels(1, "fc7", 1, 1, softmax=False), torch.linspace(-4, 4, 400)
+    linear.slopes[:] = 12
+    probabilities = linear.probabilities(scores, torch.zeros(400, dtype=torch.long))
+    assert (probabilities.diff() > 0).all() and probabilities[-1] < 1
+    torch.testing.assert_close(probabilities[:220], (12 * scores[:220]).sigmoid())

@@ -207,3 +207,13 @@ def test_pretraining_learns_and_fine_tuning_starts_from_it(shapes, tmp_path):
     assert losses[-1] < 0.8 * losses[0]
     train(tmp_path / "run", "backbone.weights=pre/backbone.safetensors", "finetune.steps=0")
     assert Detector.load("run").linear.layer == "fc7"
+
+
+def test_eight_bit_features_score_as_exact_ones(run_dir, cache_dir, tmp_path, monkeypatch):
+    shutil.copytree(cache_dir, "cache", ignore=shutil.ignore_patterns("features", "fits"))
+    for module in ("rcnn.model.encoder", "rcnn.training.store"):
+        monkeypatch.setattr(
+            f"{module}.pack", lambda rows: (rows.clone(), torch.tensor([[0.0, 1]]).repeat(len(rows), 1))
+        )
+    exact = train(tmp_path / "run", "cache_dir=cache")
+    assert exact != metrics(run_dir) and exact["map"] == pytest.approx(metrics(run_dir)["map"], abs=0.01)

@@ -30,6 +30,9 @@ bbox:
   shared_lambda: 1000
 
 postprocess:
-  vote_iou: 0.5
+  nms_iou: 0.5
+  soft_nms: 0.25
+  vote_iou: 0.45
+  support: 0.15
   second_pass: 100
   candidates: 2000

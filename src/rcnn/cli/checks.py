@@ -29,7 +29,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "accelerator": ("auto", "cpu", "gpu"),
 }
 _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
-    ("from 0 to 1", lambda x: 0 <= x <= 1, "nms_iou hard_fraction momentum dropout decay"),
+    ("from 0 to 1", lambda x: 0 <= x <= 1, "nms_iou support hard_fraction momentum dropout decay"),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "iou negative_iou duplicate_iou"),
     ("above 0 and below 1", lambda x: 0 < x < 1, "min_iou vote_iou val_fraction test_fraction"),
     ("from 0 to 113, under half of a 227 px crop", lambda x: 0 <= x < PAPER_CROP / 2, "padding"),
@@ -45,7 +45,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "lr positives negatives images_per_batch decay_every val_every checkpoint_every c positive_weight "
         "bias_feature feature_norm additions max_passes ridge_lambda shared_lambda max_pairs candidates "
         "max_detections sigma min_size min_object_size limit grid head_width workers devices num_nodes "
-        "train_images test_images batch_size",
+        "soft_nms train_images test_images batch_size",
     ),
 ]
 

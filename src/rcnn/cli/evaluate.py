@@ -10,6 +10,7 @@ from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET
 from rcnn.data.records import Dataset, class_key
 from rcnn.data.splits import usual_splits
+from rcnn.data.voc import VocReader
 from rcnn.errors import RcnnError
 from rcnn.evaluation.result_files import read_coco, read_comp4, write_coco, write_comp4
 from rcnn.evaluation.scores import score
@@ -31,7 +32,7 @@ def _run_detector(
     if known and known.isdisjoint(map(class_key, detector.classes)):
         raise RcnnError(f"the detector's classes ({', '.join(detector.classes)}) are none of the data's")
     extra = {
-        name: id
+        name: name if id in dataset.category_ids else id
         for name, id in zip(detector.classes, detector.category_ids, strict=True)
         if class_key(name) not in known
     }
@@ -66,6 +67,10 @@ def evaluate(
     reader = open_data(data, format)
     split = split or usual_splits(reader.split_names())[2] or WHOLE_SET
     is_detector = (source / "detector.safetensors").exists() if source.is_dir() else source.suffix != ".json"
+    if isinstance(reader, VocReader) and (results_dir or source.suffix == ".json"):
+        # VOC has no category ids. They are counted over all its classes, so that every split has the same.
+        whole = load_dataset(open_data(data, format), [WHOLE_SET], images=False, strict=False)
+        reader.categories = dict(zip(whole.classes, whole.category_ids, strict=True))
     dataset, learned = load_dataset(reader, [split], images=is_detector), None
     records, has_labels = dataset.splits[split], dataset.object_counts(split).any()
     print_notes(dataset.notes)

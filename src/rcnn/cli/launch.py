@@ -86,10 +86,9 @@ def run_hydra(config_name: str, arguments: Sequence[str], task: Callable[[Any], 
             sys.exit(complain(error))  # past Hydra, which would add a report of its own
 
     quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
-    sys.argv = [
-        command_line[0],
-        *sorted([*quiet, *map(normalise, arguments)], key=lambda word: "=" not in word),
-    ]
+    words = [*quiet, *map(normalise, arguments)]
+    words.sort(key=lambda word: word.startswith("-") or "=" not in word)  # Hydra wants its overrides together
+    sys.argv = [command_line[0], *words]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and Hydra prints no traceback
     try:
         hydra.main("pkg://rcnn.conf", config_name, version_base="1.3")(job)()

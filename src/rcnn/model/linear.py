@@ -4,11 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+MARGIN_LOG_ODDS = 3
+"""Before calibration, a score s stands for a confidence of sigmoid(3s): 0.95 on an SVM's margin."""
+_SURE = 5  # logits above this (0.993) grow only logarithmically, or float32 would round them all to a tie at 1
+
 
 class LinearModels(nn.Module):
     """Scorers, box regressors, and what turns a class's score into a probability.
 
-    With `softmax`, the scorer has a last row for the background, and a score is the log-odds of a class.
+    With `softmax`, the scorer has a last row for the background, and its log-odds are put on the SVMs' scale.
     """
 
     score_weight: Tensor
@@ -42,7 +46,7 @@ class LinearModels(nn.Module):
         scores = F.linear(features, self.score_weight, self.score_bias)
         if self.softmax:
             log_p = scores.double().log_softmax(dim=1)[:, :-1].clamp(max=-1e-15)
-            scores = (log_p - (-log_p.expm1()).log()).float()
+            scores = (log_p - (-log_p.expm1()).log()).float() / MARGIN_LOG_ODDS
         return scores.masked_fill(~self.learned, -torch.inf)
 
     def deltas(self, pool5: Tensor) -> Tensor:
@@ -52,4 +56,6 @@ class LinearModels(nn.Module):
     def probabilities(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Rises with the score, so the order within a class is kept."""
         slopes, offsets = self.slopes.to(scores.device)[labels], self.offsets.to(scores.device)[labels]
-        return (slopes * scores.double() + offsets).sigmoid().float()
+        logits = slopes * scores.double() + offsets
+        excess = (logits - _SURE).clamp(min=0)
+        return (logits - excess + excess.log1p()).sigmoid().float()

@@ -1,14 +1,18 @@
 """From every region's scores and refined boxes to a few detections."""
 
+import math
 from dataclasses import dataclass
 from typing import TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from torchvision.ops import box_iou, nms
 
-_VOTE_SHARPNESS = 3  # a region on the SVM's negative margin gets a twentieth of a positive's vote
+from rcnn.model.linear import MARGIN_LOG_ODDS
+
+_FULL_SUPPORT = math.log(200)  # more votes than this add nothing, so a confidence is never raised
 
 
 class Detections(TypedDict):
@@ -36,6 +40,8 @@ class Postprocess:
     nms_iou: float = 0.3
     refine_first: bool = True
     vote_iou: float | None = None
+    support: float = 0.0
+    soft_nms: float | None = None
     second_pass: int = 0
     candidates: int | None = None
     max_detections: int = 2000
@@ -49,18 +55,32 @@ class Postprocess:
         boxes = refined[rows, labels]
         compared = boxes if self.refine_first else proposals[rows]
 
-        survives, final = torch.zeros_like(scores, dtype=torch.bool), boxes.clone()
+        survives = torch.zeros_like(scores, dtype=torch.bool)
+        final_boxes, final_scores = boxes.clone(), scores.clone()
         for label in labels.unique():
             members = (labels == label).nonzero().flatten()
             kept = members[nms(compared[members], scores[members], self.nms_iou)]
             survives[kept] = True
+            log_factors = torch.zeros_like(scores[kept])
             if self.vote_iou is not None:
-                final[kept] = _vote(boxes[kept], boxes[members], scores[members], self.vote_iou)
-        best = survives.nonzero().flatten()[: self.max_detections]
-        return Detections(boxes=final[best].cpu(), scores=scores[best].cpu(), labels=labels[best].cpu())
+                final_boxes[kept], log_votes = _vote(boxes[kept], boxes[members], scores[members], self.vote_iou)
+                log_factors += self.support * (log_votes - _FULL_SUPPORT).clamp(max=0)
+            if self.soft_nms is not None:
+                with_better_boxes = box_iou(final_boxes[kept], final_boxes[kept]).tril(-1)
+                log_factors -= with_better_boxes.square().sum(dim=1) / self.soft_nms
+            final_scores[kept] = _weakened(scores[kept], log_factors)
+        best = survives.nonzero().flatten()
+        best = best[final_scores[best].argsort(descending=True, stable=True)[: self.max_detections]]
+        return Detections(boxes=final_boxes[best].cpu(), scores=final_scores[best].cpu(), labels=labels[best].cpu())
 
 
-def _vote(kept: Tensor, voters: Tensor, scores: Tensor, iou: float) -> Tensor:
-    """Each kept box as the mean of the voters at IoU ≥ `iou`, weighted by their confidence."""
-    confidence = torch.nn.functional.logsigmoid(_VOTE_SHARPNESS * scores)
-    return torch.where(box_iou(kept, voters) >= iou, confidence, -torch.inf).softmax(dim=1) @ voters
+def _vote(kept: Tensor, voters: Tensor, scores: Tensor, iou: float) -> tuple[Tensor, Tensor]:
+    """Each kept box as the mean of the voters at IoU ≥ `iou`, weighted by confidence; and the log of their sum."""
+    votes = torch.where(box_iou(kept, voters) >= iou, logsigmoid(MARGIN_LOG_ODDS * scores), -torch.inf)
+    return votes.softmax(dim=1) @ voters, votes.logsumexp(dim=1)
+
+
+def _weakened(scores: Tensor, log_factors: Tensor) -> Tensor:
+    """The scores whose confidence is that of `scores` times factors of at most 1."""
+    log_p = logsigmoid(MARGIN_LOG_ODDS * scores) + log_factors
+    return torch.where(log_factors < 0, (log_p - (-log_p.expm1()).log()) / MARGIN_LOG_ODDS, scores)

@@ -71,6 +71,10 @@ class Prepare(Stage):
             self.lock.release()
         return tuned
 
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        if self.lock:
+            self.lock.release()  # a notebook lives on, and would wait for itself
+
     def _settle(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self.tuned:
             module.load_state_dict(self.tuned, strict=module.strict_loading)
