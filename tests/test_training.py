@@ -189,9 +189,12 @@ def test_a_run_inside_its_data_folder_is_not_read_as_data(shapes, tmp_path):
     assert sum(map(len, json.loads((tmp_path / "run/splits.json").read_text()).values())) == 21
 
 
-def test_small_objects_raise_the_image_size(tmp_path):
+def test_small_objects_raise_the_image_size(shapes, tmp_path):
     train(tmp_path, "regions=shared", "image_size=128", "min_object_size=36", "finetune.steps=0")
-    assert Detector.load(tmp_path).encoder.encoding.image_size == 192  # triangles are about 24 px at 128
+    records = load_dataset(open_data(shapes), ["train"]).splits["train"]
+    sides = [np.concatenate([r.areas[r.labels == label] for r in records]) ** 0.5 for label in range(4)]
+    scale = Detector.load(tmp_path).encoder.encoding.image_size / 256
+    assert min(map(np.median, sides)) * scale == pytest.approx(36, rel=0.15)
 
 
 def test_pretraining_learns_and_fine_tuning_starts_from_it(shapes, tmp_path):
@@ -209,11 +212,12 @@ def test_pretraining_learns_and_fine_tuning_starts_from_it(shapes, tmp_path):
     assert Detector.load("run").linear.layer == "fc7"
 
 
-def test_eight_bit_features_score_as_exact_ones(run_dir, cache_dir, tmp_path, monkeypatch):
-    shutil.copytree(cache_dir, "cache", ignore=shutil.ignore_patterns("features", "fits"))
+def test_eight_bit_features_score_as_exact_ones(tmp_path, monkeypatch):
+    def exactly(rows):
+        return rows.clone(), torch.tensor([[0.0, 1]]).repeat(len(rows), 1)
+
+    rounded = train(tmp_path / "rounded", "finetune.steps=0")
     for module in ("rcnn.model.encoder", "rcnn.training.store"):
-        monkeypatch.setattr(
-            f"{module}.pack", lambda rows: (rows.clone(), torch.tensor([[0.0, 1]]).repeat(len(rows), 1))
-        )
-    exact = train(tmp_path / "run", "cache_dir=cache")
-    assert exact != metrics(run_dir) and exact["map"] == pytest.approx(metrics(run_dir)["map"], abs=0.01)
+        monkeypatch.setattr(f"{module}.pack", exactly)
+    exact = train(tmp_path / "exact", "finetune.steps=0", "cache_dir=cache")
+    assert exact != rounded and exact["map"] == pytest.approx(rounded["map"], abs=0.01)

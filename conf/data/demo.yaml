@@ -1,6 +1,7 @@
 # @package _global_
 # Generated shapes, with a budget to match.
 data:
+  root: null
   val_fraction: 0.15
   reader:
     _target_: rcnn.data.demo.demo_data

@@ -19,7 +19,7 @@ from rcnn.training.svm import SvmSettings
 
 @dataclass
 class DataConfig(Splits):
-    root: str | None = None
+    root: str | None = MISSING
     reader: Any = MISSING
 
 
