@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from hydra.errors import InstantiationException
@@ -34,7 +35,7 @@ def dataset_from(config: DataConfig) -> Dataset:
 
 
 def backbone_from(config: JobConfig) -> Backbone:
-    settings = asdict(config.backbone) | {"stages": tuple(config.backbone.stages)}
+    settings: dict[str, Any] = asdict(config.backbone) | {"stages": tuple(config.backbone.stages)}
     weights = settings.pop("weights")
     torch.manual_seed(config.seed)
     return build_backbone(Architecture(**settings), weights)

@@ -114,7 +114,7 @@ def run_folder(config: JobConfig) -> Path:
 
 def is_first_rank() -> bool:
     """Known from the launcher's variables, before any process group exists."""
-    return rank_zero_only.rank == 0
+    return rank_zero_only.rank == 0  # type: ignore[attr-defined]
 
 
 def prepare_process(config: JobConfig) -> None:

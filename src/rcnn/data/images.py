@@ -111,7 +111,7 @@ def _from_array(array: np.ndarray) -> np.ndarray:
         overlay = Image.fromarray(array)
         on_white.paste(overlay, mask=overlay)
         return np.array(on_white)
-    return np.require(array.repeat(3, axis=2) if array.shape[2] == 1 else array, requirements="CW")
+    return np.require(array.repeat(3, axis=2) if array.shape[2] == 1 else array, requirements=["C", "W"])
 
 
 def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -150,4 +150,4 @@ def build_backbone(architecture: Architecture, weights: str = PUBLISHED) -> Back
         if weights == PUBLISHED:
             advice = " With no network, copy its weights here and set backbone.weights=FILE."
         raise RcnnError(f"cannot build {name} with {weights} weights: {reason}.{advice}") from error
-    return backbone.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    return backbone.to(memory_format=torch.channels_last).eval()

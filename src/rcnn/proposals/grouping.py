@@ -44,7 +44,7 @@ def region_layout(labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarra
 
 
 @njit(inline="always")
-def _intersection(histograms: np.ndarray, a: int, b: int, start: int, end: int) -> float:
+def _intersection(histograms: np.ndarray, a: int, b: int, start: int, end: int) -> np.float32:
     total = np.float32(0)
     for i in range(np.uint32(start), np.uint32(end)):
         x, y = histograms[a, i], histograms[b, i]

@@ -4,7 +4,9 @@ Indices are unsigned throughout, which spares numba its check for negative ones.
 """
 
 import numpy as np
-from numba import njit, uint32
+from numba import njit
+
+Index = np.uint32
 
 STEPS_PER_LEVEL = 8
 """Edge weights are rounded to an eighth of a grey level, so that a counting sort orders them."""
@@ -49,7 +51,7 @@ def sorted_edges(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @njit(inline="always")
-def _root(parent: np.ndarray, node: int) -> int:
+def _root(parent: np.ndarray, node: Index) -> Index:
     above = parent[node]
     while True:
         top = parent[above]
@@ -60,13 +62,13 @@ def _root(parent: np.ndarray, node: int) -> int:
 
 
 @njit(inline="always")
-def _roots_of_edge(parent: np.ndarray, edge: int, width: int) -> tuple[int, int]:
-    pixel = uint32(edge >> 1)
-    return _root(parent, pixel), _root(parent, uint32(pixel + 1 + (edge & 1) * (width - 1)))
+def _roots_of_edge(parent: np.ndarray, edge: int, width: int) -> tuple[Index, Index]:
+    pixel = Index(edge >> 1)
+    return _root(parent, pixel), _root(parent, Index(pixel + 1 + (edge & 1) * (width - 1)))
 
 
 @njit(inline="always")
-def _join(parent: np.ndarray, sizes: np.ndarray, a: int, b: int) -> int:
+def _join(parent: np.ndarray, sizes: np.ndarray, a: Index, b: Index) -> Index:
     large, small = (a, b) if sizes[a] >= sizes[b] else (b, a)
     parent[small] = large
     sizes[large] += sizes[small]
@@ -107,5 +109,5 @@ def segment(edges: np.ndarray, ends: np.ndarray, height: int, width: int, k: int
             labels[pixel] = count
             count += 1
     for pixel in range(len(parent)):
-        labels[pixel] = labels[_root(parent, uint32(pixel))]
+        labels[pixel] = labels[_root(parent, Index(pixel))]
     return labels.reshape(height, width), count

@@ -102,7 +102,8 @@ class Comparison:
 
     def write_csv(self, path: Path) -> None:
         with csv_rows(path) as write:
-            for row in (self.header, *self.rows):
+            write(self.header)
+            for row in self.rows:
                 write(row)
 
     def write_plot(self, path: Path) -> None:

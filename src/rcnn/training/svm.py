@@ -162,7 +162,7 @@ def _scan(
         scores = torch.addmm(bias, features, weight.T).masked_fill_(~is_negative, -torch.inf)
         hinges += (scores + 1).clamp_(min=0).sum(dim=0)
         hard = (scores >= floors).T.contiguous().numpy()
-        for label in hard.any(axis=1).nonzero()[0]:
+        for label in np.flatnonzero(hard.any(axis=1)):
             rows = hard[label].nonzero()[0]
             ids = image * _ROWS_PER_IMAGE + rows
             found[label].append(_Negatives(ids, scores.numpy()[rows, label], features[rows].half().numpy()))
