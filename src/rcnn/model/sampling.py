@@ -1,5 +1,7 @@
 """Sampling windows: from the pixels of an image, or from the cells of a feature map."""
 
+from itertools import pairwise
+
 import cv2
 import numpy as np
 import torch
@@ -56,6 +58,17 @@ def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Tensor | Non
     return crops.permute(0, 3, 1, 2)
 
 
+def _summed_area_table(feature_map: Tensor) -> Tensor:
+    """`[H + 1, W + 1, C]`: the sum of the cells above and to the left of each corner."""
+    table = F.pad(feature_map, (0, 0, 1, 0, 1, 0)).float()
+    if table.requires_grad or not table.is_cpu:
+        return table.cumsum(0).cumsum(1)
+    for axis in (0, 1):  # on a CPU, torch's cumsum does not vectorise over the channels
+        for before, line in pairwise(table.unbind(axis)):
+            line.add_(before)
+    return table
+
+
 def sample_map(feature_map: Tensor, windows: Windows, grid: int) -> Tensor:
     """`[N, C, grid, grid]`: the exact mean of an `[H, W, C]` map over each part of each window.
 
@@ -63,7 +76,7 @@ def sample_map(feature_map: Tensor, windows: Windows, grid: int) -> Tensor:
     which makes its mean the bilinear sample. Differentiable in the map.
     """
     height, width, channels = feature_map.shape
-    table = F.pad(feature_map.float(), (0, 0, 1, 0, 1, 0)).cumsum_(0).cumsum_(1)
+    table = _summed_area_table(feature_map)
     cells = torch.tensor([[width], [height]], device=table.device)
 
     centres = _cell_centres(windows.extent, grid) * cells
