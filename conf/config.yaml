@@ -26,9 +26,10 @@ finetune:
   mirror: true
   train_trunk: true
   freeze_batchnorm: true
+  init_std: 0.1  # of the new classification layer; a new head learns slowly under a smaller one
   optimizer: adamw  # or sgd
-  lr: 0.001
-  trunk_lr_scale: 0.1
+  lr: 0.0005
+  trunk_lr_scale: 0.3
   momentum: 0.9  # sgd only
   weight_decay: 0.05
   schedule: cosine  # or step: multiply by `decay` every `decay_every` steps

@@ -25,6 +25,7 @@ finetune:
   negatives: 96
   hard_fraction: 0
   mirror: true
+  init_std: 0.01
   optimizer: sgd
   lr: 0.001
   trunk_lr_scale: 1

@@ -7,6 +7,8 @@ mean: backbone
 finetune:
   train_trunk: false
   images_per_batch: 16
+  lr: 0.001
+  trunk_lr_scale: 0.1
   steps: 2000
   val_every: 500
   checkpoint_every: 500

@@ -45,7 +45,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "lr positives negatives images_per_batch decay_every val_every checkpoint_every c positive_weight "
         "bias_feature feature_norm additions max_passes ridge_lambda shared_lambda max_pairs candidates "
         "max_detections sigma min_size min_object_size limit grid head_width workers devices num_nodes "
-        "soft_nms train_images test_images batch_size",
+        "soft_nms init_std train_images test_images batch_size",
     ),
 ]
 

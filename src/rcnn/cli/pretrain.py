@@ -32,7 +32,7 @@ def pretrain(config: PretrainConfig) -> None:
         len(data.items["train"]),
         len(data.classes),
     )
-    module = RegionClassifier(encoder, len(data.classes), config.batch_size, settings, config.seed)
+    module = RegionClassifier(encoder, data.classes, config.batch_size, settings, config.seed)
     # Sizes stand in for contents here: hashing ILSVRC would take longer than resuming saves.
     files = [(path.relative_to(root).as_posix(), path.stat().st_size) for path, _ in data.items["train"]]
 

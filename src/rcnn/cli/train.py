@@ -53,7 +53,7 @@ def run(config: RunConfig) -> Experiment:
     _summarise(dataset)
     experiment = experiment_from(config, dataset, run_folder(config))
     folder, finetune = experiment.run_dir, config.finetune
-    outputs, batch_size = len(dataset.classes) + 1, finetune.positives + finetune.negatives
+    outputs, batch_size = [*dataset.classes, "background"], finetune.positives + finetune.negatives
     module = RegionClassifier(experiment.encoder, outputs, batch_size, finetune, config.seed)
     # Named by everything that shapes the weights, so that it is never resumed after a label has changed.
     checkpoint = folder / "checkpoints" / f"{experiment.tuned_weights.digest}.ckpt"

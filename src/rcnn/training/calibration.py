@@ -16,19 +16,22 @@ def fit_sigmoids(judged: Judged, object_counts: np.ndarray) -> tuple[np.ndarray,
     """Platt scaling: per class, P(right) = sigmoid(slope · score + offset), with a positive slope.
 
     Each class is a penalised departure from one shared curve, which classes with few detections fall
-    back on. A made-up hit and miss on the SVM's margins keep that curve defined with any data.
+    back on. One made-up hit and one miss keep that curve defined with any data.
     """
     class_count, labels = len(object_counts), judged.results.labels
     # The deep tail of sure misses would bend the curve where people read it.
     place_in_class = np.arange(len(labels)) - labels.searchsorted(labels)
     kept = place_in_class < _MAX_DETECTIONS_PER_OBJECT * object_counts[labels].clip(min=1)
-    scores = np.append(judged.results.scores[kept], [1, -1])[:, None]
+    scores = judged.results.scores[kept].astype(float)
+    centre, spread = (scores.mean(), max(scores.std(), 1e-6)) if len(scores) > 1 else (0, 1)
+    scores = np.append((scores - centre) / spread, [3, -3])[:, None]  # so that the penalty has no unit
     own = sparse.csr_array((np.ones(kept.sum()), (np.arange(kept.sum()), labels[kept])), (len(scores), class_count))
     terms = sparse.hstack([np.full_like(scores, _SHARED_WEIGHT), own])
     model = LogisticRegression(fit_intercept=False, max_iter=1000, tol=1e-8)
     model.fit(sparse.hstack([terms.multiply(scores), terms]), np.append(judged.correct[kept], [True, False]))
     slopes, offsets = (row[0] * _SHARED_WEIGHT + row[1:] for row in model.coef_.reshape(2, -1))
-    return slopes.clip(min=_MIN_SLOPE), offsets
+    slopes = slopes.clip(min=_MIN_SLOPE) / spread
+    return slopes, offsets - slopes * centre
 
 
 def _best_threshold(probabilities: np.ndarray, correct: np.ndarray, object_count: int) -> float:

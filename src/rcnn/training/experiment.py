@@ -89,7 +89,7 @@ class Experiment:
     def labels_digest(self) -> str:
         records = self.dataset.splits["train"]
         parts = (part for r in records for part in (r.digest, r.boxes, r.labels, r.difficult, r.crowd))
-        return digest(len(self.dataset.classes), *parts)
+        return digest(self.dataset.classes, *parts)
 
     def _tuned_weights_key(self) -> Key:
         proposer, backbone = self.proposer, self.encoder.backbone

@@ -84,10 +84,15 @@ class _HeedLateSigterm(pl.Callback):
 
 
 class _Progress(TQDMProgressBar):
-    def on_train_epoch_start(self, trainer: pl.Trainer, *_: Any) -> None:
-        self.train_progress_bar.reset(trainer.max_steps)
-        self.train_progress_bar.initial = self.train_progress_bar.n = trainer.global_step
-        self.train_progress_bar.set_description("Training")
+    """One bar over all steps, also after a resume."""
+
+    def on_train_start(self, *_: Any) -> None:
+        bar = self.train_progress_bar = self.init_train_tqdm()
+        bar.total = self.trainer.max_steps
+        bar.initial = bar.n = self.trainer.global_step
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        pass
 
     def init_validation_tqdm(self) -> Any:
         bar = super().init_validation_tqdm()

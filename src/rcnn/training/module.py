@@ -1,12 +1,14 @@
 """Training a backbone to classify: regions when fine-tuning, whole images when pre-training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor, nn
 
 from rcnn.errors import RcnnError
@@ -20,6 +22,7 @@ SCHEDULES = ("step", "cosine")
 @dataclass
 class Optimisation:
     steps: int
+    init_std: float
     optimizer: str
     lr: float
     trunk_lr_scale: float
@@ -46,13 +49,16 @@ class RegionClassifier(pl.LightningModule):
     """An encoder under a new linear layer. The label −1, background, is the last output."""
 
     def __init__(
-        self, encoder: RegionEncoder, outputs: int, batch_size: int, settings: Optimisation, seed: int
+        self, encoder: RegionEncoder, outputs: Sequence[str], batch_size: int, settings: Optimisation, seed: int
     ) -> None:
         super().__init__()
         self.encoder, self.batch_size, self.settings, self.seed = encoder, batch_size, settings, seed
-        self.classifier = nn.Linear(encoder.backbone.width("fc7"), outputs)
-        for parameter in self.classifier.parameters():
-            nn.init.zeros_(parameter)  # so the order of the classes does not matter
+        self.classifier = nn.Linear(encoder.backbone.width("fc7"), len(outputs))
+        nn.init.zeros_(self.classifier.bias)
+        for row, name in zip(self.classifier.weight.data, outputs, strict=True):
+            # Seeded by name, so that the order in which a file lists its classes does not matter.
+            generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), seed))
+            row.normal_(std=settings.init_std, generator=generator)
         encoder.backbone.trunk.requires_grad_(settings.train_trunk)
         self.strict_loading = settings.train_trunk
 
