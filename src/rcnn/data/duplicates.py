@@ -13,7 +13,7 @@ from rcnn.data.images import load_image, open_image
 from rcnn.data.records import Record
 from rcnn.progress import map_in_threads, track
 
-MIN_SIMILARITY = 0.9
+MIN_SIMILARITY = 0.8
 _SIDE = 32
 _CHUNK = 512
 

@@ -1,0 +1,26 @@
+"""What the benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from rcnn.data.formats import open_data
+from rcnn.data.loading import load_dataset
+from rcnn.data.records import Record
+
+
+def records_of(data: Path, split: str) -> list[Record]:
+    return load_dataset(open_data(data), [split]).splits[split]
+
+
+def timed(work: Callable, *arguments) -> tuple[float, object]:
+    start = time.perf_counter()
+    result = work(*arguments)
+    return time.perf_counter() - start, result
+
+
+def side_by_side(contenders: Mapping[str, Callable], inputs: Sequence) -> dict[str, float]:
+    """Mean seconds for an input. The contenders take turns, so that any noise falls on all alike."""
+    seconds = [{name: timed(work, item)[0] for name, work in contenders.items()} for item in inputs]
+    return {name: statistics.mean(row[name] for row in seconds) for name in contenders}
