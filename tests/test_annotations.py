@@ -243,6 +243,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 10}]\n" for
         ({"a.txt": "0 .5 nan .1 .1", "classes.txt": "cat"}, "expected a number"),
         ({"a.txt": YOLO_ROW, "classes.txt": "é".encode("cp1252")}, "save it as UTF-8"),
         ({"a.json": coco(categories=[])}, "names category 1"),
+        ({"a.json": coco(categories=[{"id": 1, "name": "cat\0"}])}, "control characters"),
         ({"a.json": coco(annotations=[{"image_id": 1, "category_id": 1}])}, "annotations.0.bbox"),
         ({"a.json": '{"info":' + "[" * 10**5}, "recursion limit"),
         ({"a.yaml": "names: " + "[" * 2000}, "nested too deeply"),

@@ -1,5 +1,6 @@
 """The `rcnn` command. Each subcommand imports its own work, so that --help answers at once."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -175,6 +176,10 @@ def cache(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a class name must not crash a console that lacks its letters
     log = logging.getLogger("rcnn")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO)

@@ -1,12 +1,12 @@
 """rcnn audit."""
 
+import os
 from collections.abc import Sequence
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from rcnn.cli.places import default_cache_dir
 from rcnn.data.duplicates import find_duplicates
@@ -16,13 +16,9 @@ from rcnn.data.reader import WHOLE_SET, ImageFolderReader, Reader
 from rcnn.data.records import Dataset, Record
 from rcnn.data.splits import seeded_sample, usual_splits
 from rcnn.errors import RcnnError, refuse
-from rcnn.evaluation.recall import Coverage
 from rcnn.evaluation.voc import Objects
 from rcnn.files import find_files, write_json
-from rcnn.proposals.selective import SelectiveSearch
 from rcnn.reports.tables import print_notes, print_table
-from rcnn.training.cache import Cache
-from rcnn.training.store import propose
 
 
 def _read(reader: Reader, splits: Sequence[str]) -> Dataset:
@@ -42,9 +38,15 @@ def _class_rows(dataset: Dataset, recall_images: int) -> dict[str, dict[str, Any
     records = [record for split in dataset.splits.values() for record in split]
     if not records:
         return {}
+    # Imported here, so that data which cannot be read at all is refused without waiting for torch.
+    from rcnn.evaluation.recall import Coverage
+    from rcnn.proposals.selective import SelectiveSearch
+    from rcnn.training.cache import Cache
+    from rcnn.training.store import propose
+
     objects, sample = Objects.of(records), seeded_sample(records, recall_images, seed=0)
     sides = np.sqrt((objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1))
-    proposals = propose(Cache(default_cache_dir()), SelectiveSearch(limit=2000), sample, torch.get_num_threads())
+    proposals = propose(Cache(default_cache_dir()), SelectiveSearch(limit=2000), sample, os.cpu_count() or 1)
     coverage = Coverage.of(sample, list(proposals.values())) if sample else None
     counts = {split: dataset.object_counts(split).tolist() for split in dataset.splits}
     rows = {}

@@ -1,6 +1,7 @@
 """Checking what a reader found, and turning it into clean records."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -88,6 +89,8 @@ def _class_names(reader: Reader, entries: Sequence[Entry], wanted: Sequence[str]
         spellings[class_key(name)].append(name)
     reader.notes += [f"{' and '.join(map(repr, names))} are one class" for names in spellings.values() if names[1:]]
     classes = {key: max(names, key=lambda name: counts[name]) for key, names in spellings.items()}
+    unusable = [name for key, name in classes.items() if not key or re.search(r"[\x00-\x1f]", key)]
+    reader.problems += [f"the class name {name!r} is empty or has control characters" for name in unusable]
     if wanted is None:
         return list(classes.values())
     if unknown := [name for name in wanted if class_key(name) not in classes]:

@@ -57,7 +57,7 @@ def read_json(path: Path, schema: type[T]) -> T:
 def read_yaml(path: Path, schema: type[T]) -> T:
     """Scalars stay text until the schema converts them, so a class called `no` is not False."""
     try:
-        return TypeAdapter(schema).validate_python(yaml.load(read_text(path), yaml.BaseLoader))
+        return TypeAdapter(schema).validate_python(yaml.load(read_text(path), yaml.BaseLoader) or {})
     except yaml.YAMLError as error:
         raise RcnnError(f"{path}: not valid YAML ({' '.join(str(error).split())})") from error
     except RecursionError:
