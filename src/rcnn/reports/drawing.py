@@ -19,7 +19,7 @@ _MIN_SIDE = 640  # smaller images are enlarged, so that captions do not hide the
 
 def class_colour(label: int) -> tuple[int, ...]:
     hue = (0.12 + label * 0.618) % 1  # golden-ratio steps keep neighbouring labels apart
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.5, 1))
 
 
 @cache
