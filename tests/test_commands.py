@@ -75,7 +75,7 @@ def test_one_unreadable_file_does_not_stop_the_rest(run_dir, photos, tmp_path, c
 
 def test_pycocotools_loads_what_detect_writes(run_dir, shapes, tmp_path):
     truth = rewrite(load_dataset(open_data(shapes), ["test"]), "coco", tmp_path) / "annotations/instances_test.json"
-    assert rcnn("detect", run_dir, "images", "--coco", "c.json", "--coco-images", truth) == 0
+    assert rcnn("detect", run_dir, "images", "--coco", "c.json", "--coco-images", truth, "--min-score", 0) == 0
     assert len(COCO(truth).loadRes("c.json").anns) > 9
 
 
