@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 from helpers import REPO, TINY, metrics
 
-SPY = [str(REPO / "tests/spy.py"), "train", *TINY, "run_dir=run"]
+# A weak detector's scores nearly tie, and then rounding alone moves its mAP.
+LEARNS_WELL = ["backbone.stages=[3]", "backbone.head_width=256", "finetune.steps=40", "svm.c=0.001"]
+SPY = [str(REPO / "tests/spy.py"), "train", *TINY, *LEARNS_WELL, "run_dir=run"]
 
 
 def events(folder, kind):
@@ -25,7 +27,7 @@ def alone(tmp_path_factory):
 
 def assert_same_work_and_score(folder, alone):
     first, second = events(folder, "region")
-    assert len(first) == len(second) == 12 * 64
+    assert len(first) == len(second) == 40 * 64
     assert Counter(first + second) == Counter(events(alone, "region")[0])
     first, second = events(folder, "features")
     assert len({*first, *second}) == len(first + second) == 30 and abs(len(first) - len(second)) <= 3
