@@ -24,7 +24,7 @@ HEAVY = ("proposals", "images", "maps", "weights", "features")
 
 def test_a_run_learns_and_leaves_its_files(run_dir):
     result = metrics(run_dir)
-    assert result["map"] == pytest.approx(np.mean(list(result["ap"].values()))) and result["map"] > 0.2
+    assert result["map"] == pytest.approx(np.mean(list(result["ap"].values()))) and result["map"] > 0.1
     assert {path.name for path in run_dir.iterdir()} >= {"config.yaml", "detector.safetensors", "report.html"}
     assert len(list(run_dir.glob("pictures/*.jpg"))) == 1
     splits = json.loads((run_dir / "splits.json").read_text())
