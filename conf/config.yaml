@@ -19,6 +19,7 @@ classifier: svm  # or softmax: the fine-tuned network's own
 finetune:
   steps: 600  # 0 skips fine-tuning
   iou: 0.5  # a proposal at or above this is a positive
+  soft_labels: null  # a class's share of the target rises from 0 to 1 between IoU `iou` ∓ this
   positives: 32
   negatives: 96
   hard_fraction: 0.5  # of the negatives, drawn from those at IoU 0.1 or more

@@ -73,6 +73,16 @@ def test_timm_families_give_features_in_both_modes(name, stages, regions):
         assert pool5.isfinite().all()
 
 
+@pytest.mark.parametrize("regions", ["crop", "shared"])
+@torch.no_grad()
+def test_detecting_sees_the_pool5_that_a_neck_was_tuned_on(regions):
+    encoder = encoder_of(build_backbone(Architecture("test_vit", 64, 3, neck_width=5), "random"), regions, 128)
+    source, boxes = encoder.source(IMAGE), torch.tensor([[1.0, 2, 50, 90], [100, 100, 224, 104]])
+    tuned_on = encoder.pool5(encoder.sample(source, boxes, (224, 224)))
+    assert tuned_on.shape == (2, 3 * 3 * 5)
+    torch.testing.assert_close(encoder.pool5_of(source, boxes, (224, 224)), tuned_on, atol=1e-4, rtol=0)
+
+
 def test_a_timm_model_takes_weights_from_a_file(tmp_path):
     reference = timm.create_model("test_resnet")
     torch.save(reference.state_dict(), tmp_path / "w.pth")

@@ -16,6 +16,7 @@ from torchvision.utils import draw_bounding_boxes
 from rcnn import Detector, RcnnError
 from rcnn.data.images import load_image
 from rcnn.model.postprocess import Postprocess
+from rcnn.model.storage import FORMAT
 
 
 @pytest.fixture
@@ -116,7 +117,7 @@ def test_bad_files_give_clear_errors_and_run_no_code(run_dir, tmp_path):
         (good.read_bytes()[:-10], "cut off"),
         (pickle.dumps(Bomb()), "not a safetensors file"),
         (safetensors.torch.save({"x": torch.zeros(1)}), "not an rcnn detector"),
-        (with_header(format=2), "upgrade"),
+        (with_header(format=FORMAT + 1), "upgrade"),
         (with_header(), "damaged"),
     ]:
         with pytest.raises(RcnnError, match=cause):

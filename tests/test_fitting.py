@@ -29,6 +29,13 @@ def test_finetuning_positives_start_at_the_threshold_and_take_their_best_match()
     assert labels.finetune_labels(image, at_ious(50, 49.9, 22), 0.5)[0].tolist() == [3, labels.BACKGROUND, 1]
 
 
+def test_soft_targets_share_a_region_between_its_best_match_and_the_background():
+    targets = labels.soft_targets(record([OBJECT], [1]), at_ious(20, 30, 45, 50, 70, 90), 2, 0.5, 0.2)
+    shares = torch.tensor([0, 0, 0.375, 0.5, 1, 1])
+    torch.testing.assert_close(targets, torch.column_stack([0 * shares, shares, 1 - shares]))
+    assert labels.soft_targets(record([]), at_ious(50), 2, 0.1, 0.5).tolist() == [[0, 0, 1]]
+
+
 def test_svm_negatives_end_below_the_threshold_and_are_per_class():
     negatives = labels.svm_negatives(record([OBJECT], [1]), at_ious(29.9, 30, 100), 2, 0.3)
     assert negatives.tolist() == [[True, True], [True, False], [True, False]]

@@ -63,11 +63,11 @@ def test_edits_never_give_a_stale_result(shapes, tmp_path):
     [
         "finetune.steps=0 warp=isotropic mean=region proposals=single",
         "classifier=softmax bbox.enabled=false finetune.steps=50 finetune.lr=0.003",
-        "svm.layer=fc6 postprocess.refine_first=false evaluation.metric=coco",
+        "svm.layer=fc6 backbone.neck_width=32 finetune.soft_labels=0.1 postprocess.refine_first=false evaluation.metric=coco",
         "regions=shared image_size=192 postprocess.vote_iou=0.5 postprocess.second_pass=20 bbox.shared_lambda=100",
-        "regions=shared image_size=192 finetune.steps=0 warp=isotropic_context",
+        "regions=shared image_size=192 finetune.steps=0 warp=isotropic_context backbone.neck_width=8",
         "regions=shared image_size=128 finetune.train_trunk=true finetune.images_per_batch=2",
-        "regions=shared image_size=196 backbone=dinov2_small precision=mixed",
+        "experiment=fast image_size=196 min_object_size=null finetune.steps=30",
     ],
 )
 def test_each_variant_learns_and_its_detector_scores_the_same(shapes, tmp_path, overrides):

@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 name: vit_base_patch14_dinov2.lvd142m
+stages: [10]  # the last block adds time, and no accuracy

@@ -9,10 +9,12 @@ image_size: 364
 
 proposals:
   size: 320
-  limit: 1200
+  limit: 1500
 
 finetune:
   steps: 3000
+  positives: 96
+  negatives: 288
 
 postprocess:
-  second_pass: 200
+  second_pass: 300

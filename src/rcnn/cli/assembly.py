@@ -78,6 +78,8 @@ def _image_size(config: RunConfig, dataset: Dataset) -> int:
 
 def experiment_from(config: RunConfig, dataset: Dataset, run_dir: Path) -> Experiment:
     backbone, cache = backbone_from(config), Cache(config.cache_dir)
+    if config.backbone.neck_width and not (backbone.head_is_pretrained or config.finetune.steps):
+        backbone = backbone_from(replace(config, backbone=replace(config.backbone, neck_width=None)))  # never trained
     svm = replace(config.svm, layer=_scoring_layer(config, backbone))
     mean = {
         "dataset": lambda: mean_colour(dataset.splits["train"], cache),

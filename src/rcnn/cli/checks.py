@@ -31,7 +31,7 @@ _CHOICES: dict[str, Collection[str]] = {
 _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     ("from 0 to 1", lambda x: 0 <= x <= 1, "nms_iou support hard_fraction momentum dropout decay"),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "iou negative_iou duplicate_iou"),
-    ("above 0 and below 1", lambda x: 0 < x < 1, "min_iou vote_iou val_fraction test_fraction"),
+    ("above 0 and below 1", lambda x: 0 < x < 1, "min_iou vote_iou soft_labels val_fraction test_fraction"),
     ("from 0 to 113, under half of a 227 px crop", lambda x: 0 <= x < PAPER_CROP / 2, "padding"),
     ("from 16 to 4096", lambda x: 16 <= x <= 4096, "size crop_size image_size"),
     (
@@ -45,7 +45,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "lr positives negatives images_per_batch decay_every val_every checkpoint_every c positive_weight "
         "bias_feature feature_norm additions max_passes ridge_lambda shared_lambda max_pairs candidates "
         "max_detections sigma min_size min_object_size limit grid head_width workers devices num_nodes "
-        "soft_nms init_std train_images test_images batch_size",
+        "neck_width margin soft_nms init_std train_images test_images batch_size",
     ),
 ]
 
@@ -66,9 +66,9 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         ]
     if settings.get("classifier") == "softmax":
         if not settings["finetune.steps"]:
-            problems.append("classifier=softmax is the fine-tuned network's own, so it needs finetune.steps above 0")
+            problems.append("classifier=softmax needs finetune.steps above 0; without fine-tuning, set classifier=svm")
         if settings["svm.layer"] not in ("auto", "fc7"):
-            problems.append("classifier=softmax reads fc7; leave svm.layer unset")
+            problems.append("classifier=softmax reads fc7; leave svm.layer unset, or set classifier=svm")
     if settings.get("regions") == "shared" and settings["mean"] == "region":
         problems.append("mean=region needs regions=crop; with a shared map, choose dataset or backbone")
     refuse(problems, "the settings")

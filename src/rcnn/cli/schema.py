@@ -30,6 +30,7 @@ class BackboneConfig:
     crop_size: int
     stages: list[int]
     grid: int
+    neck_width: int | None
     head_width: int
     dropout: float
 
@@ -42,6 +43,7 @@ class ProposalsConfig:
     size: int
     fixed_width: bool
     min_size: int
+    margin: float | None
     duplicate_iou: float
     limit: int | None
     path: str | None

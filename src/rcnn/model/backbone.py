@@ -12,8 +12,9 @@ LAYERS = ("pool5", "fc6", "fc7")
 class Architecture:
     """What rebuilds a backbone, less its weights.
 
-    `stages` picks the timm feature maps that are stacked into pool5, and `grid` is pool5's side. AlexNet
-    and VGG bring their own pool5 and head, and ignore `stages`, `grid` and `head_width`.
+    `stages` picks the timm feature maps that are stacked into pool5, and `grid` is pool5's side. With
+    `neck_width`, pool5 is a learned projection to that many channels. AlexNet and VGG bring their own pool5
+    and head, and use only `crop_size` and `dropout`.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Architecture:
     stages: tuple[int, ...] = (-1,)
     head_width: int = 512
     dropout: float = 0.0
+    neck_width: int | None = None
 
 
 def flatten(pool5: Tensor) -> Tensor:
@@ -45,7 +47,8 @@ class Head(nn.Module):
 class Backbone(nn.Module):
     """`trunk` turns `[N, 3, H, W]` images into maps; H and W are multiples of `patch_size`.
 
-    `mean` and `std` are RGB, from 0 to 1. Unless `head_is_pretrained`, fc6 and fc7 mean nothing
+    `neck` is linear in the channels, which come last, so it may be applied before sampling or after.
+    `mean` and `std` are RGB, from 0 to 1. Unless `head_is_pretrained`, the neck, fc6 and fc7 mean nothing
     before fine-tuning.
     """
 
@@ -60,9 +63,11 @@ class Backbone(nn.Module):
         std: Sequence[float],
         head_is_pretrained: bool,
         patch_size: int = 1,
+        neck: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.architecture, self.trunk, self.head = architecture, trunk, head
+        self.neck = neck or nn.Identity()
         self.grid, self.patch_size = grid, patch_size
         self.mean, self.std = mean, std
         self.head_is_pretrained = head_is_pretrained

@@ -3,7 +3,8 @@
     regions=crop     pool5 = trunk(sample(image, windows))      the paper
     regions=shared   pool5 = sample(trunk(image), windows)      one pass per image
 
-Windows are sampled from a *source*: the image in the first case, its feature map in the second.
+Windows are sampled from a *source*: the image in the first case, its feature map in the second. A backbone
+with a neck then narrows pool5's channels.
 """
 
 from abc import ABC, abstractmethod
@@ -79,17 +80,17 @@ class RegionEncoder(nn.Module, ABC):
         """`[N, C, S, S]` on the source's device, for boxes in the pixels of an image of `image_size`."""
 
     @abstractmethod
+    def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
+        """`pool5` of the boxes' samples, by the quickest way. There may be no boxes."""
+
     def pool5(self, samples: Tensor) -> Tensor:
         """Flattened float32 pool5 of samples."""
+        with self.autocast():
+            return self.backbone.neck(samples.permute(0, 2, 3, 1)).flatten(1).float()
 
     def forward(self, pool5: Tensor, layer: str = "fc7") -> Tensor:
         with self.autocast():
             return self.backbone.head(pool5, layer).float()
-
-    def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        if not len(boxes):
-            return torch.zeros(0, self.backbone.width("pool5"), device=self.device)
-        return self.pool5(self.sample(source.to(self.device), boxes.to(self.device), image_size))
 
     @torch.no_grad()
     def encode(self, source: Tensor, boxes: Tensor, image_size: Size, layer: str) -> RegionFeatures:
@@ -123,14 +124,18 @@ class CropEncoder(RegionEncoder):
         with self.autocast():
             maps = self.backbone.trunk(samples)
         grid = self.backbone.grid
-        return flatten(maps if maps.shape[-1] == grid else F.adaptive_avg_pool2d(maps, grid)).float()
+        return super().pool5(maps if maps.shape[-1] == grid else F.adaptive_avg_pool2d(maps, grid))
 
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
         # A CPU is quickest when a batch's activations fit its cache; a GPU wants them large.
         pixels_per_batch = 800_000 if self.device.type == "cpu" else 50_000_000
-        source, whole_batch = source.to(self.device), super().pool5_of
-        batches = boxes.split(max(pixels_per_batch // self.crop_size**2, 1))
-        return torch.cat([whole_batch(source, batch, image_size) for batch in batches])
+        batch_size = max(pixels_per_batch // self.crop_size**2, 1)
+        source, boxes = source.to(self.device), boxes.to(self.device)
+        pool5 = torch.empty(len(boxes), self.backbone.width("pool5"), device=self.device)
+        for start in range(0, len(boxes), batch_size):
+            batch = slice(start, start + batch_size)
+            pool5[batch] = self.pool5(self.sample(source, boxes[batch], image_size))
+        return pool5
 
     def encode(self, source: Tensor, boxes: Tensor, image_size: Size, layer: str) -> RegionFeatures:
         scoring, pool5 = super().encode(source, boxes, image_size, layer)
@@ -155,8 +160,9 @@ class SharedEncoder(RegionEncoder):
     def sample(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
         return sample_map(source, self.encoding.warp(boxes, image_size), self.backbone.grid)
 
-    def pool5(self, samples: Tensor) -> Tensor:
-        return flatten(samples)
+    def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
+        narrow_map = self.backbone.neck(source.to(self.device).float())  # first, which leaves less to sample
+        return flatten(self.sample(narrow_map, boxes.to(self.device), image_size))
 
 
 ENCODERS: dict[str, type[CropEncoder | SharedEncoder]] = {"crop": CropEncoder, "shared": SharedEncoder}

@@ -15,7 +15,7 @@ from rcnn.model.backbone import Architecture
 from rcnn.model.encoder import Encoding
 from rcnn.model.postprocess import Postprocess
 
-FORMAT = 1
+FORMAT = 2  # format 1 had no neck and no margin
 
 
 @dataclass

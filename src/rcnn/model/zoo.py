@@ -111,10 +111,18 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
     side = max(round(architecture.crop_size / patch_size), 1) * patch_size
     with torch.no_grad():
         channels = trunk(torch.zeros(1, 3, side, side)).shape[1]
-    grid, width = architecture.grid, architecture.head_width
-    head = Head(nn.Linear(channels * grid**2, width), nn.Linear(width, width), architecture.dropout)
+    grid, width, neck_width = architecture.grid, architecture.head_width, architecture.neck_width
+    head = Head(nn.Linear((neck_width or channels) * grid**2, width), nn.Linear(width, width), architecture.dropout)
+    neck = nn.Linear(channels, neck_width, bias=False) if neck_width else None
     return Backbone(
-        architecture, trunk, head, grid=grid, head_is_pretrained=False, patch_size=patch_size, **preprocessing
+        architecture,
+        trunk,
+        head,
+        grid=grid,
+        head_is_pretrained=False,
+        patch_size=patch_size,
+        neck=neck,
+        **preprocessing,
     )
 
 

@@ -17,11 +17,15 @@ class Search(ABC):
 
     `size` is the working length of the longer side, or of the width with `fixed_width`. `min_size` is
     the shortest side that a box may have at that size. `limit` keeps the best-ranked boxes.
+
+    `margin` widens every box by that many working pixels a side. Blurring turns an edge into a thin region
+    of its own, so the regions on either side stop a pixel or two short of it.
     """
 
     size: int = 420
     fixed_width: bool = False
     min_size: int = 8
+    margin: float | None = None
     duplicate_iou: float = 1.0
     limit: int | None = None
 
@@ -36,5 +40,7 @@ class Search(ABC):
         working = max(round(width * scale), 2), max(round(height * scale), 2)
         boxes = self.search(resize(image, working), threads)
         boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= self.min_size]
+        if self.margin:
+            boxes = (boxes + self.margin * np.array([-1, -1, 1, 1])).clip(0, working * 2)
         boxes = distinct(boxes, self.duplicate_iou, self.limit or len(boxes))
         return (boxes.astype(np.float64) * ((width, height) * 2) / (working * 2)).astype(np.float32)

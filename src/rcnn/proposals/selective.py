@@ -60,4 +60,4 @@ class SelectiveSearch(Search):
 
 def selective_search(image: ImageLike, mode: str = "fast") -> np.ndarray:
     """Ranked float32 `[N, 4]` xyxy boxes, the same on every call. `mode` is single, fast or quality."""
-    return SelectiveSearch(mode=mode)(load_image(image))
+    return SelectiveSearch(mode=mode, margin=1.5)(load_image(image))

@@ -23,7 +23,8 @@ def _detect(experiment: Experiment, split: str) -> tuple[Results, Results]:
     detector, store, found = experiment.detector, experiment.store, []
     for record in track(ranks.share(experiment.dataset.splits[split]), f"Detecting in {split}", show=ranks.is_first()):
         detect = partial(detector.detect, experiment.proposals[record], store.held_out_features(record), record.size)
-        found.append((as_arrays(detect(partial(store.encode, record))), as_arrays(detect())))
+        plain = as_arrays(detect())
+        found.append((as_arrays(detect(partial(store.encode, record))) if experiment.bbox.enabled else plain, plain))
     refined, unrefined = zip(*ranks.reunite(found), strict=True)
     return Results.of(refined), Results.of(unrefined)
 

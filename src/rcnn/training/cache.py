@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ Tensors = dict[str, Tensor]
 KINDS = ("proposals", "images", "maps", "weights", "features", "fits")
 _COMPRESSED = ("proposals", "features")  # the others are memory-mapped
 _VERSION = 1  # raise it when a stage's output changes for the same input
+# Settings that some stored runs predate. While null they are left out of a hash, which names those runs' files.
+_LATER = ("neck_width", "soft_labels", "margin")
+_UNSET_LATER = re.compile(rf", ({'|'.join(_LATER)})=None")
 _OURS = re.compile(rf"[0-9a-f]{{32}}|\.[0-9a-f]{{32}}{re.escape(PARTIAL)}")
 
 
@@ -36,7 +40,11 @@ def digest(*parts: object) -> str:
     state = xxhash.xxh3_128(str(_VERSION).encode())
     for part in parts:
         if isinstance(part, dict):
-            part = [(name, digest(value)) for name, value in sorted(part.items())]
+            items = sorted(part.items())
+            part = [(name, digest(value)) for name, value in items if value is not None or not name.endswith(_LATER)]
+        if is_dataclass(part):
+            state.update(_UNSET_LATER.sub("", f"{part!r};").encode())
+            continue
         if isinstance(part, Tensor):
             part = part.detach().cpu().numpy()
         if isinstance(part, np.ndarray):

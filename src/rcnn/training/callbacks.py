@@ -87,7 +87,9 @@ class Prepare(Stage):
             self.experiment.cache.write(self.experiment.tuned_weights, module.trained_state())
             self.lock.release()
         module.zero_grad()
-        self._settle(trainer, module)  # Lightning has moved the module to the CPU
+        module.to(trainer.strategy.root_device).eval()  # Lightning has moved it to the CPU
+        if trainer.global_step:  # tuned here, or resumed from a checkpoint
+            self._settle(trainer, module)
         self.record_time(trainer, "finetune", self.start)
 
 

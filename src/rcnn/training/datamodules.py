@@ -18,10 +18,14 @@ from rcnn.errors import RcnnError
 from rcnn.model.encoder import RegionEncoder
 from rcnn.training import ranks
 from rcnn.training.experiment import Experiment
+from rcnn.training.labels import soft_targets
 from rcnn.training.sampler import RegionSampler
 
 Batch = dict[str, Any]
-"""`labels`, with either `samples` or, where the trunk's map is trained, `images` of (pixels, boxes, size)."""
+"""`labels`, with either `samples` or, where the trunk's map is trained, `images` of (pixels, boxes, size).
+
+Soft labels add `targets`, a row of probabilities for each region.
+"""
 
 
 class _Steps(Dataset[Batch]):
@@ -85,18 +89,18 @@ class RegionDataModule(_StepModule):
         return super().train_dataloader()
 
     def batch(self, split: str, rank: int, rank_count: int, step: int) -> Batch:
-        draw, store = self.samplers[split].share(step, rank, rank_count), self.experiment.store
-        parts, order = [], []
+        experiment, recipe = self.experiment, self.experiment.finetune
+        draw, class_count = self.samplers[split].share(step, rank, rank_count), len(experiment.dataset.classes)
+        parts, labels, targets = [], [], []
         for image in np.unique(draw.images):
-            members = (draw.images == image).nonzero()[0]
-            record = self.experiment.dataset.splits[split][image]
-            boxes = store.regions(record, training=True)[draw.rows[members]]
+            members, record = (draw.images == image).nonzero()[0], experiment.dataset.splits[split][image]
+            boxes = experiment.store.regions(record, training=True)[draw.rows[members]]
             parts.append(self._part(record, boxes, draw.mirrored[members[0]]))
-            order.append(members)
-        labels = torch.from_numpy(draw.labels[np.concatenate(order)])
-        if self.experiment.trains_shared_map:
-            return {"images": parts, "labels": labels}
-        return {"samples": torch.cat(parts), "labels": labels}
+            labels.append(torch.from_numpy(draw.labels[members]))
+            if recipe.soft_labels:
+                targets.append(soft_targets(record, boxes, class_count, recipe.iou, recipe.soft_labels))
+        batch: Batch = {"images": parts} if experiment.trains_shared_map else {"samples": torch.cat(parts)}
+        return batch | {"labels": torch.cat(labels)} | ({"targets": torch.cat(targets)} if targets else {})
 
     def _part(self, record: Record, boxes: torch.Tensor, mirrored: bool) -> Any:
         store = self.experiment.store

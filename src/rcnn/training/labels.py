@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot, pad
 from torchvision.ops import box_iou
 
 from rcnn.boxes import covered_fraction, match
@@ -41,6 +42,18 @@ def finetune_labels(record: Record, regions: Tensor, iou: float) -> tuple[Tensor
     positive = overlap >= iou
     labels[positive] = classes[matched[positive]]
     return labels, overlap
+
+
+def soft_targets(record: Record, regions: Tensor, class_count: int, iou: float, softness: float) -> Tensor:
+    """`[N, C + 1]` probabilities, background last.
+
+    The class of a region's best match has a share that rises from 0 to 1 between IoU `iou` ∓ `softness`.
+    """
+    objects, classes = targets(record)
+    overlap, matched = match(regions, objects)
+    nearest = pad(classes, (0, 1))[matched]  # any class will do where there is no match
+    share = (0.5 + (overlap - iou) / (2 * softness)).clamp(0, 1) * (overlap > 0)
+    return torch.column_stack([one_hot(nearest, class_count) * share[:, None], 1 - share])
 
 
 def svm_negatives(record: Record, regions: Tensor, class_count: int, negative_iou: float) -> Tensor:

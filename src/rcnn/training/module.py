@@ -97,7 +97,7 @@ class RegionClassifier(pl.LightningModule):
         """Weighted so that the mean over the ranks is the mean over the whole batch."""
         logits, labels = self(batch), batch["labels"] % self.classifier.out_features
         weight = self.trainer.world_size / self.batch_size
-        loss = F.cross_entropy(logits, labels, reduction="sum") * weight
+        loss = F.cross_entropy(logits, batch.get("targets", labels), reduction="sum") * weight
         metrics = {
             f"{split}/loss": loss,
             f"{split}/accuracy": (logits.argmax(dim=1) == labels).sum() * weight,
@@ -122,7 +122,8 @@ class RegionClassifier(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         settings, backbone = self.settings, self.encoder.backbone
-        groups: list[dict[str, Any]] = [{"params": [*backbone.head.parameters(), *self.classifier.parameters()]}]
+        above_trunk = nn.ModuleList([backbone.neck, backbone.head, self.classifier])
+        groups: list[dict[str, Any]] = [{"params": list(above_trunk.parameters())}]
         if settings.train_trunk:
             groups.append({"params": list(backbone.trunk.parameters()), "lr": settings.lr * settings.trunk_lr_scale})
         optimizer: torch.optim.Optimizer

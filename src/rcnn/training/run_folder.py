@@ -19,14 +19,9 @@ log = logging.getLogger(__name__)
 _MACHINERY = ("run_dir", "cache_dir", "data.reader.root", "workers", "trainer.", "logger.", "report.")
 _BOOKKEEPING = (".checkpoint_every", ".val_every", ".val_batches")
 _OUTPUTS = {
-    "detector.safetensors",
-    "backbone.safetensors",
-    "report.html",
-    "results",
-    "pictures",
-    "checkpoints",
+    *("detector.safetensors", "backbone.safetensors", "report.html", "metrics.json", "splits.json", "analysis.json"),
+    *("results", "pictures", "checkpoints"),
 }
-_OUTPUTS |= {"metrics.json", "splits.json", "analysis.json"}
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -16,6 +16,7 @@ HARD_IOU = 0.1
 @dataclass
 class BatchRecipe:
     iou: float
+    soft_labels: float | None
     positives: int
     negatives: int
     hard_fraction: float

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 def _feature_plan(experiment: Experiment) -> dict[str, bool]:
     """The splits whose features are read, and whether each is read as training images."""
-    fits = not experiment.softmax or experiment.bbox.enabled
-    return {**({"train": True} if fits else {}), "val": False, "test": False}
+    is_read = not experiment.softmax or (experiment.bbox.enabled and not experiment.store.shared)
+    return {**({"train": True} if is_read else {}), "val": False, "test": False}
 
 
 def _tuning_sources(experiment: Experiment) -> list[Record]:
@@ -134,7 +134,7 @@ def fit_box_regressors(experiment: Experiment) -> None:
         class_count, _, width = linear.box_weight.shape
         return fit_regressors(
             pairs,
-            lambda image, rows: store.pool5(records[image], True, rows),
+            lambda image, rows: store.pool5(records[image], rows),
             width,
             class_count,
             experiment.bbox,

@@ -104,7 +104,8 @@ class RegionStore:
         backbone = self.encoder.backbone
         head = backbone.head.state_dict() if self.layer != "pool5" else None
         crop_size = None if self.shared else backbone.architecture.crop_size
-        return digest(self._trunk, head, self.layer, crop_size, backbone.grid, self.encoder.encoding.warp)
+        neck, warp = backbone.neck.state_dict(), self.encoder.encoding.warp
+        return digest(self._trunk, neck, head, self.layer, crop_size, backbone.grid, warp)
 
     def source_job(self, record: Record) -> Job:
         kind, settings = ("maps", self._trunk) if self.shared else ("images", self.encoder.encoding.image_size)
@@ -148,19 +149,30 @@ class RegionStore:
 
     def scoring(self, record: Record, training: bool) -> Tensor:
         """`[N, D]` on the encoder's device."""
-        entry, device = self._entry(record, training), self.encoder.device
-        if not entry:
-            return self.encode(record, self.regions(record, training)).scoring
-        return unpack(entry["codes"].to(device), entry["ranges"].to(device))
+        entry = self._entry(record, training)
+        return self._unpacked(entry) if entry else self.encode(record, self.regions(record, training)).scoring
 
-    def pool5(self, record: Record, training: bool, rows: Tensor) -> Tensor:
+    def pool5(self, record: Record, rows: Tensor) -> Tensor:
+        """Of some of a training image's regression candidates."""
         if self.shared:
-            return self.encoder.pool5_of(self.source(record), self.regions(record, training)[rows], record.size)
-        entry, device = self._entry(record, training), self.encoder.device
-        prefix = "" if self.layer == "pool5" else "pool5_"
-        rows = torch.searchsorted(entry["pool5_rows"], rows) if prefix else rows
-        return unpack(entry[f"{prefix}codes"][rows].to(device), entry[f"{prefix}ranges"][rows].to(device))
+            return self._sampled(record, self.regions(record, True)[rows])
+        entry = self._entry(record, True)
+        if self.layer == "pool5":
+            return self._unpacked(entry, rows=rows)
+        return self._unpacked(entry, "pool5_", torch.searchsorted(entry["pool5_rows"], rows))
 
     def held_out_features(self, record: Record) -> RegionFeatures:
-        every_row = torch.arange(len(self.proposals[record]))
-        return RegionFeatures(self.scoring(record, False), self.pool5(record, False, every_row))
+        entry, proposals = self._entry(record, False), self.proposals[record]
+        if not entry:
+            return self.encode(record, proposals)
+        scoring = self._unpacked(entry)
+        if self.shared:
+            return RegionFeatures(scoring, self._sampled(record, proposals))
+        return RegionFeatures(scoring, scoring if self.layer == "pool5" else self._unpacked(entry, "pool5_"))
+
+    def _unpacked(self, entry: Tensors, prefix: str = "", rows: Tensor | slice = slice(None)) -> Tensor:
+        return unpack(*(entry[prefix + part][rows].to(self.encoder.device) for part in ("codes", "ranges")))
+
+    @torch.no_grad()
+    def _sampled(self, record: Record, boxes: Tensor) -> Tensor:
+        return self.encoder.pool5_of(self.source(record), boxes, record.size)
