@@ -8,6 +8,7 @@ from pathlib import Path
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.records import Record
+from rcnn.reports.tables import print_table
 
 
 def records_of(data: Path, split: str) -> list[Record]:
@@ -24,3 +25,10 @@ def side_by_side(contenders: Mapping[str, Callable], inputs: Sequence) -> dict[s
     """Mean seconds for an input. The contenders take turns, so that any noise falls on all alike."""
     seconds = [{name: timed(work, item)[0] for name, work in contenders.items()} for item in inputs]
     return {name: statistics.mean(row[name] for row in seconds) for name in contenders}
+
+
+def print_ratio(seconds: Mapping[str, float]) -> None:
+    """Each contender against the last."""
+    *_, (baseline, its_time) = seconds.items()
+    rows = ([name, own, f"{its_time / own:.2f}×", f"{own / its_time:.2f}"] for name, own in seconds.items())
+    print_table(["", "seconds", f"quicker than {baseline}", "of its time"], rows)

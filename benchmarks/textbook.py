@@ -16,10 +16,14 @@ class Textbook:
     def __init__(self) -> None:
         self.network = torchvision.models.alexnet(num_classes=20).eval()
 
-    @torch.no_grad()
-    def __call__(self, path: Path) -> list[torch.Tensor]:
+    def propose(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         image = cv2.cvtColor(cv2.imread(str(path)), cv2.COLOR_BGR2RGB)
-        boxes, scores = opencv_search(image)[:2000], []
+        return image, opencv_search(image)
+
+    @torch.no_grad()
+    def __call__(self, path: Path, limit: int = 2000) -> list[torch.Tensor]:
+        image, boxes = self.propose(path)
+        boxes, scores = boxes[:limit], []
         for start in range(0, len(boxes), 128):
             crops = [cv2.resize(image[y1:y2, x1:x2], (227, 227)) for x1, y1, x2, y2 in boxes[start : start + 128]]
             batch = torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2).contiguous()

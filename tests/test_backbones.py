@@ -117,3 +117,17 @@ def test_the_receptive_field_is_where_gradients_reach(name, stages, cell, side):
     field = receptive_field(trunk, 227, cell, cell - 1)
     assert field == (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)
     assert field[3] - field[1] == side
+
+
+@pytest.mark.parametrize("regions", ["crop", "shared"])
+@pytest.mark.parametrize("warp", ["anisotropic", "isotropic"])
+@torch.no_grad()
+def test_a_batch_of_images_is_sampled_as_each_alone_and_mirrored_where_asked(regions, warp):
+    backbone = build_backbone(Architecture("test_vit", 64, 3), "random")
+    encoder = build_encoder(backbone, Encoding(regions, Warp(warp), 224, (120, 120, 120)))
+    sources, sizes = [encoder.source(IMAGE), encoder.source(IMAGE[:100].copy())], [(224, 224), (224, 100)]
+    boxes = torch.tensor([[1.0, 2, 50, 90], [100, 100, 224, 130], [0, 10, 90, 100]])
+    alone = torch.cat(list(map(encoder.sample, sources, boxes.split([2, 1]), sizes)))
+    windows = encoder.encoding.warp(boxes, torch.tensor(sizes)[[0, 0, 1]]).mirror(torch.tensor([True, False, True]))
+    expected = torch.stack([alone[0].flip(2), alone[1], alone[2].flip(2)])
+    torch.testing.assert_close(encoder.sample_batch(sources, [2, 1], windows), expected, atol=0.02, rtol=0)

@@ -62,8 +62,8 @@ def test_edits_never_give_a_stale_result(shapes, tmp_path):
     "overrides",
     [
         "finetune.steps=0 warp=isotropic mean=region proposals=single",
-        "classifier=softmax bbox.enabled=false finetune.steps=50 finetune.lr=0.003",
-        "svm.layer=fc6 backbone.neck_width=32 finetune.soft_labels=0.1 postprocess.refine_first=false evaluation.metric=coco",
+        "classifier=softmax bbox.enabled=false finetune.steps=50 finetune.lr=0.003 finetune.soft_labels=0.1",
+        "svm.layer=fc6 backbone.neck_width=32 postprocess.refine_first=false evaluation.metric=coco",
         "regions=shared image_size=192 postprocess.vote_iou=0.5 postprocess.second_pass=20 bbox.shared_lambda=100",
         "regions=shared image_size=192 finetune.steps=0 warp=isotropic_context backbone.neck_width=8",
         "regions=shared image_size=128 finetune.train_trunk=true finetune.images_per_batch=2",

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from rcnn.boxes import Size, clip, decode
 from rcnn.data.images import ImageLike, load_image
 from rcnn.errors import RcnnError
-from rcnn.model.encoder import RegionEncoder, RegionFeatures, build_encoder
+from rcnn.model.encoder import CropEncoder, RegionEncoder, RegionFeatures, build_encoder
+from rcnn.model.int8 import Int8Trunk, quantised
 from rcnn.model.linear import LinearModels
 from rcnn.model.postprocess import Detections, Postprocess, select
 from rcnn.model.storage import Header, read_detector, write_detector
-from rcnn.model.zoo import RANDOM, build_backbone
+from rcnn.model.zoo import blank_backbone
 from rcnn.progress import map_in_threads
 from rcnn.proposals.opencv import OpenCVSearch
 from rcnn.proposals.search import Search
@@ -26,6 +27,8 @@ from rcnn.proposals.stored import checked_boxes
 
 FILE_NAME = "detector.safetensors"
 SEARCHES: dict[str, type[Search]] = {"selective": SelectiveSearch, "opencv": OpenCVSearch}
+
+_CALIBRATION_CROPS = 256
 
 Boxes = Tensor | np.ndarray
 
@@ -154,6 +157,24 @@ class Detector:
         self._modules().to(device)
         return self
 
+    @property
+    def is_int8(self) -> bool:
+        return isinstance(self.encoder.backbone.trunk, Int8Trunk)
+
+    @torch.no_grad()
+    def quantise(self, images: Sequence[ImageLike]) -> Self:
+        """Change the trunk to int8, which is quicker on a CPU. Its ranges are set on crops of a few typical images."""
+        if self.is_int8 or not isinstance(self.encoder, CropEncoder):
+            raise RcnnError("only a float detector with regions=crop can be quantised")
+        crops = []
+        for pixels, boxes in map(self.prepare, images):
+            some = boxes[:: max(len(boxes) * len(images) // _CALIBRATION_CROPS, 1)]
+            crops += self.encoder.sample(self.encoder.source(pixels), some, (pixels.shape[1], pixels.shape[0]))
+        if not crops:
+            raise RcnnError("quantising needs an image that has proposals")
+        self.encoder.backbone.trunk = quantised(self.to("cpu").encoder.backbone.trunk, torch.stack(crops))
+        return self
+
     def _modules(self) -> nn.Module:
         return nn.ModuleDict({"backbone": self.encoder.backbone, "linear": self.linear})
 
@@ -168,6 +189,7 @@ class Detector:
             layer=self.linear.layer,
             softmax=self.linear.softmax,
             postprocess=self.postprocess,
+            int8=self.is_int8,
         )
         write_detector(Path(path), header, self._modules().state_dict())
 
@@ -176,9 +198,10 @@ class Detector:
         """Read a detector file, or a run folder's. Needs no network, and runs no code from the file."""
         path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
         header, tensors = read_detector(path)
-        with torch.random.fork_rng(devices=[]):
-            backbone = build_backbone(header.architecture, RANDOM)
+        backbone = blank_backbone(header.architecture)
         try:
+            if header.int8:
+                backbone.trunk = Int8Trunk(tensors["backbone.trunk.graph"])
             search = SEARCHES[header.search.pop("kind")](**header.search) if header.search else None
             widths = backbone.width(header.layer), backbone.width("pool5")
             linear = LinearModels(len(header.classes), header.layer, *widths, header.softmax)

@@ -1,9 +1,11 @@
 """The `rcnn` command. Each subcommand imports its own work, so that --help answers at once."""
 
+import gc
 import io
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -29,6 +31,17 @@ Format = Annotated[str | None, Option(help="voc, coco or yolo. Default: told fro
 Proposals = Annotated[Path | None, Option(help="A .json or .npz of boxes by image stem, in place of the search.")]
 
 
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Torch and its kin are a million lasting objects. Searching them for garbage is a quarter of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @hydra_command
 def train(overrides: Overrides = None) -> None:
     """Propose, fine-tune, fit SVMs and regressors, evaluate, and save a detector.
@@ -45,7 +58,8 @@ def train(overrides: Overrides = None) -> None:
     backbone=resnet18|alexnet|vgg16|dinov2_small|dinov2_base|convnext_tiny|timm
     proposals=fast|single|quality|opencv|file   run_dir=FOLDER   cache_dir=FOLDER   seed=N
     """
-    from rcnn.cli.train import train
+    with _starting():
+        from rcnn.cli.train import train
 
     train(overrides or [])
 
@@ -53,8 +67,9 @@ def train(overrides: Overrides = None) -> None:
 @hydra_command
 def pretrain(overrides: Overrides = None) -> None:
     """Train a backbone to classify root=FOLDER, which holds train/CLASS/* and val/CLASS/*."""
-    from rcnn.cli.launch import run_hydra
-    from rcnn.cli.pretrain import pretrain
+    with _starting():
+        from rcnn.cli.launch import run_hydra
+        from rcnn.cli.pretrain import pretrain
 
     run_hydra("pretrain", overrides or [], pretrain)
 
@@ -62,8 +77,9 @@ def pretrain(overrides: Overrides = None) -> None:
 @hydra_command
 def fetch(overrides: Overrides = None) -> None:
     """Download the data and weights that `rcnn train` needs with the same overrides."""
-    from rcnn.cli.launch import run_hydra
-    from rcnn.cli.train import fetch
+    with _starting():
+        from rcnn.cli.launch import run_hydra
+        from rcnn.cli.train import fetch
 
     run_hydra("config", overrides or [], fetch)
 
@@ -84,10 +100,24 @@ def detect(
     device: Device = None,
 ) -> None:
     """Detect objects. With no output option, print them."""
-    from rcnn.cli.detect import Outputs, detect, load_detector
+    with _starting():
+        from rcnn.cli.detect import Outputs, detect, load_detector
 
-    outputs = Outputs(json, csv, coco, draw, voc, yolo)
-    detect(load_detector(detector, device), paths, outputs, min_score, proposals, coco_images)
+        loaded = load_detector(detector, device)
+    detect(loaded, paths, Outputs(json, csv, coco, draw, voc, yolo), min_score, proposals, coco_images)
+
+
+@app.command()
+def quantise(
+    detector: DetectorPath,
+    images: Annotated[Path, Argument(help="A folder of typical images, such as the training set's.")],
+    out: Annotated[Path, Option(help="The new detector file.")],
+) -> None:
+    """Copy a regions=crop detector with an int8 trunk, which is quicker on a CPU. Needs rcnn[int8]."""
+    with _starting():
+        from rcnn.cli.quantise import quantise
+
+    quantise(detector, images, out)
 
 
 @app.command()
@@ -103,7 +133,8 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score detections against a labelled split."""
-    from rcnn.cli.evaluate import evaluate
+    with _starting():
+        from rcnn.cli.evaluate import evaluate
 
     evaluate(source, data, format, split, metric, json, results, proposals, device)
 
@@ -119,7 +150,8 @@ def audit(
     format: Format = None,
 ) -> None:
     """Look at a data set before training: counts, sizes, problems, proposal recall and duplicates."""
-    from rcnn.cli.audit import audit
+    with _starting():
+        from rcnn.cli.audit import audit
 
     audit(data, format, split or [], against, against_split or [], recall_images, json)
 
@@ -132,8 +164,9 @@ def compare(
     paper: Annotated[bool, Option("--paper", help="Add the paper's AlexNet figures, where it has them.")] = False,
 ) -> None:
     """Print runs as a table of the settings that differ and their scores."""
-    from rcnn.reports.comparison import Comparison, find_runs
-    from rcnn.reports.tables import print_table
+    with _starting():
+        from rcnn.reports.comparison import Comparison, find_runs
+        from rcnn.reports.tables import print_table
 
     comparison = Comparison(find_runs(runs), paper)
     print_table(comparison.header, comparison.rows)
@@ -155,8 +188,9 @@ def units(
     device: Device = None,
 ) -> None:
     """Show the regions that pool5 units respond to most."""
-    from rcnn.cli.detect import load_detector
-    from rcnn.cli.units import show_units
+    with _starting():
+        from rcnn.cli.detect import load_detector
+        from rcnn.cli.units import show_units
 
     show_units(load_detector(detector, device), data, split, unit or [], count, top, out)
 
@@ -170,16 +204,15 @@ def cache(
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be pruned.")] = False,
 ) -> None:
     """Show what the cache holds, and prune it. Running jobs compute again whatever they miss."""
-    from rcnn.cli.cache import show_cache
+    with _starting():
+        from rcnn.cli.cache import show_cache
 
     show_cache(cache_dir, older_than, max_gb, kind, dry_run)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a class name must not crash a console that lacks its letters
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a class name's letters
     log = logging.getLogger("rcnn")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO)

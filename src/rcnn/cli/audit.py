@@ -17,7 +17,7 @@ from rcnn.data.records import Dataset, Record
 from rcnn.data.splits import seeded_sample, usual_splits
 from rcnn.errors import RcnnError, refuse
 from rcnn.evaluation.voc import Objects
-from rcnn.files import find_files, write_json
+from rcnn.files import find_files, may_replace, write_json
 from rcnn.reports.tables import print_notes, print_table
 
 
@@ -70,7 +70,7 @@ def audit(
     recall_images: int,
     json: Path | None,
 ) -> None:
-    if json and json.exists() and not json.read_bytes().startswith(b'{\n  "images": {'):
+    if json and not may_replace(json, lambda start: start.startswith(b'{\n  "images": {')):
         raise RcnnError(f"{json} exists, and is not an earlier audit; choose another name")
     reader = open_data(data, format)
     dataset = _read(reader, splits)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from rcnn.data.reader import some
 from rcnn.data.text import read_lines
 from rcnn.detector import Detector
 from rcnn.errors import RcnnError, refuse
+from rcnn.files import may_replace
 from rcnn.progress import map_in_threads, track
 from rcnn.proposals.stored import StoredProposals
 from rcnn.reports import exports
@@ -50,15 +52,15 @@ def _inputs(paths: Sequence[Path], drawings: Path | None) -> list[Path]:
 
 def _protect(outputs: Outputs, images: Sequence[Path], names: Sequence[Path], classes: Sequence[str]) -> None:
     """Refuse, before any work, to replace an input, a label, or any file that this command did not write."""
-    problems = []
+    problems, is_free = [], partial(may_replace, is_ours=exports.is_export)
     tables = [path for path in (outputs.json, outputs.csv, outputs.coco) if path]
     if len({path.resolve() for path in tables}) < len(tables):
         problems.append("two outputs are the same file")
-    problems += [f"{path} exists, and is not an earlier result" for path in tables if not exports.may_replace(path)]
+    problems += [f"{path} exists, and is not an earlier result" for path in tables if not is_free(path)]
     if outputs.draw:
         inputs = {image.resolve() for image in images}
         files = [exports.output_file(outputs.draw, name, ".jpg") for name in names]
-        if taken := [path for path in files if path.resolve() in inputs or not exports.may_replace(path)]:
+        if taken := [path for path in files if path.resolve() in inputs or not is_free(path)]:
             problems.append(f"{len(taken)} drawings would replace other images: {some(taken)}")
     for folder, suffix in (outputs.voc, ".xml"), (outputs.yolo, ".txt"):
         files = [exports.output_file(folder, name, suffix) for name in names] if folder else []

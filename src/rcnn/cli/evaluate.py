@@ -15,7 +15,7 @@ from rcnn.errors import RcnnError
 from rcnn.evaluation.result_files import read_coco, read_comp4, write_coco, write_comp4
 from rcnn.evaluation.scores import score
 from rcnn.evaluation.voc import Results
-from rcnn.files import write_json
+from rcnn.files import may_replace, write_json
 from rcnn.progress import track
 from rcnn.reports.tables import print_ap, print_notes
 
@@ -62,7 +62,7 @@ def evaluate(
 ) -> None:
     if not source.exists():
         raise RcnnError(f"there is nothing at {source}")
-    if json and json.exists() and not json.read_bytes().startswith(b'{\n  "metric"'):
+    if json and not may_replace(json, lambda start: start.startswith(b'{\n  "metric"')):
         raise RcnnError(f"{json} exists, and is not an earlier result of this command; choose another name")
     reader = open_data(data, format)
     split = split or usual_splits(reader.split_names())[2] or WHOLE_SET

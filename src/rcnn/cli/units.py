@@ -9,8 +9,9 @@ from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET, ImageFolderReader
 from rcnn.detector import Detector
 from rcnn.errors import RcnnError
+from rcnn.files import may_replace
 from rcnn.reports.drawing import save
-from rcnn.reports.exports import may_replace
+from rcnn.reports.exports import is_export
 from rcnn.reports.units import Unit, pick_units, top_responses, unit_grid
 
 
@@ -23,7 +24,7 @@ def _unit(text: str) -> Unit:
 def show_units(
     detector: Detector, data: Path, split: str | None, chosen: Sequence[str], count: int, top: int, out: Path
 ) -> None:
-    if out.suffix.lower() not in (".jpg", ".jpeg") or not may_replace(out):
+    if out.suffix.lower() not in (".jpg", ".jpeg") or not may_replace(out, is_export):
         raise RcnnError(f"{out} must be a new .jpg file, or an earlier drawing")
     reader, split = (open_data(data), split) if split else (ImageFolderReader(data), WHOLE_SET)
     paths = [record.file for record in load_dataset(reader, [split]).splits[split]]

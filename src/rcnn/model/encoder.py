@@ -8,7 +8,9 @@ with a neck then narrows pool5's channels.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +23,8 @@ from rcnn.data.images import resize, shrink
 from rcnn.errors import RcnnError
 from rcnn.model.backbone import Backbone, flatten
 from rcnn.model.quantise import pack, unpack
-from rcnn.model.sampling import sample_map, sample_pixels
-from rcnn.model.warp import Warp
+from rcnn.model.sampling import interpolate, normalise, sample_map, sample_pixels
+from rcnn.model.warp import Warp, Windows
 
 PRECISIONS = ("auto", "float32", "mixed")
 _MIN_TRUNK_INPUT, _CNN_STRIDE = 64, 32
@@ -80,6 +82,10 @@ class RegionEncoder(nn.Module, ABC):
         """`[N, C, S, S]` on the source's device, for boxes in the pixels of an image of `image_size`."""
 
     @abstractmethod
+    def sample_batch(self, sources: Sequence[Tensor], counts: Sequence[int], windows: Windows) -> Tensor:
+        """The same for several images, of which each has so many of the windows."""
+
+    @abstractmethod
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
         """`pool5` of the boxes' samples, by the quickest way. There may be no boxes."""
 
@@ -120,6 +126,10 @@ class CropEncoder(RegionEncoder):
         windows = self.encoding.warp(boxes, image_size)
         return sample_pixels(source, windows, self.crop_size, *self._normalisation(source.device))
 
+    def sample_batch(self, sources: Sequence[Tensor], counts: Sequence[int], windows: Windows) -> Tensor:
+        crops = torch.cat(list(map(partial(interpolate, size=self.crop_size), sources, windows.extent.split(counts))))
+        return normalise(crops, windows, *self._normalisation(crops.device))
+
     def pool5(self, samples: Tensor) -> Tensor:
         with self.autocast():
             maps = self.backbone.trunk(samples)
@@ -159,6 +169,9 @@ class SharedEncoder(RegionEncoder):
 
     def sample(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
         return sample_map(source, self.encoding.warp(boxes, image_size), self.backbone.grid)
+
+    def sample_batch(self, sources: Sequence[Tensor], counts: Sequence[int], windows: Windows) -> Tensor:
+        return torch.cat(list(map(partial(sample_map, grid=self.backbone.grid), sources, windows.split(counts))))
 
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
         narrow_map = self.backbone.neck(source.to(self.device).float())  # first, which leaves less to sample

@@ -39,13 +39,16 @@ def interpolate_with_torch(image: Tensor, extent: Tensor, size: int) -> Tensor:
     return crops.view(3, -1, size, size).transpose(0, 1).contiguous(memory_format=torch.channels_last)
 
 
-def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Tensor | None, std: Tensor) -> Tensor:
-    """Normalised `[N, 3, size, size]` crops, 0 (the mean) outside each window's visible part.
+def interpolate(image: Tensor, extent: Tensor, size: int) -> Tensor:
+    return (interpolate_with_opencv if image.is_cpu else interpolate_with_torch)(image, extent, size)
+
+
+def normalise(crops: Tensor, windows: Windows, mean: Tensor | None, std: Tensor) -> Tensor:
+    """Interpolated crops as a trunk takes them, 0 (the mean) outside each window's visible part. In place.
 
     `mean` and `std` are RGB, from 0 to 255. With no `mean`, each crop's visible part gives its own.
     """
-    interpolate = interpolate_with_opencv if image.is_cpu else interpolate_with_torch
-    crops = interpolate(image, windows.extent, size).permute(0, 2, 3, 1)
+    crops, size = crops.permute(0, 2, 3, 1), crops.shape[-1]
     centres = _cell_centres(windows.extent, size)
     inside = (centres >= windows.visible[:, :2, None]) & (centres <= windows.visible[:, 2:, None])
     columns, rows = inside.float().unbind(1)
@@ -56,6 +59,11 @@ def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Tensor | Non
     lines = crops.flatten(2).sub_(mean.view(-1, 1, 3).repeat(1, 1, size))
     lines.mul_((columns[:, :, None] / std).flatten(1)[:, None]).mul_(rows[:, :, None])
     return crops.permute(0, 3, 1, 2)
+
+
+def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Tensor | None, std: Tensor) -> Tensor:
+    """Normalised `[N, 3, size, size]` crops of a uint8 `[H, W, 3]` image."""
+    return normalise(interpolate(image, windows.extent, size), windows, mean, std)
 
 
 def _summed_area_table(feature_map: Tensor) -> Tensor:
@@ -80,7 +88,7 @@ def sample_map(feature_map: Tensor, windows: Windows, grid: int) -> Tensor:
     cells = torch.tensor([[width], [height]], device=table.device)
 
     centres = _cell_centres(windows.extent, grid) * cells
-    part = (windows.extent[:, 2:] - windows.extent[:, :2])[..., None] * cells / grid
+    part = (windows.extent[:, 2:] - windows.extent[:, :2]).abs()[..., None] * cells / grid
     low, high = windows.visible[:, :2, None] * cells, windows.visible[:, 2:, None] * cells
     starts, ends = (centres - part / 2).clamp(low, high), (centres + part / 2).clamp(low, high)
     shown, reach = (ends - starts) / part, (ends - starts).clamp(min=1)

@@ -15,7 +15,7 @@ from rcnn.model.backbone import Architecture
 from rcnn.model.encoder import Encoding
 from rcnn.model.postprocess import Postprocess
 
-FORMAT = 2  # format 1 had no neck and no margin
+FORMAT = 2  # format 1 had no neck, margin or int8
 
 
 @dataclass
@@ -29,6 +29,8 @@ class Header:
     layer: str
     softmax: bool
     postprocess: Postprocess
+    int8: bool = False
+    """Whether the trunk is an ONNX graph."""
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:

@@ -1,13 +1,13 @@
 """Which window of the image stands for a box. Geometry only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rcnn.boxes import Size, centres_and_sizes, clip, from_centres
+from rcnn.boxes import Size, centres_and_sizes, from_centres
 from rcnn.errors import RcnnError
 
 PAPER_CROP = 227
@@ -16,11 +16,18 @@ PAPER_CROP = 227
 class Windows(NamedTuple):
     """`extent` is stretched over the whole crop. Of it, only `visible` shows the image; the rest is mean.
 
-    Both are `[N, 4]` xyxy, as fractions of the image's width and height.
+    Both are `[N, 4]` xyxy, as fractions of the image's width and height. An extent whose x1 is past its x2 gives
+    a mirrored crop.
     """
 
     extent: Tensor
     visible: Tensor
+
+    def mirror(self, which: Tensor) -> "Windows":
+        return self._replace(extent=self.extent[:, [2, 1, 0, 3]].where(which[:, None], self.extent))
+
+    def split(self, counts: Sequence[int]) -> list["Windows"]:
+        return list(map(Windows, self.extent.split(counts), self.visible.split(counts)))
 
 
 def _square(sizes: Tensor) -> Tensor:
@@ -48,12 +55,13 @@ class Warp:
         if not 0 <= self.padding < PAPER_CROP / 2:
             raise RcnnError(f"padding={self.padding:g} must be from 0 to 113: under half of a 227 px crop")
 
-    def __call__(self, boxes: Tensor, image_size: Size) -> Windows:
+    def __call__(self, boxes: Tensor, image_size: Size | Tensor) -> Windows:
+        """`image_size` may be `[N, 2]`, for boxes of several images."""
         centres, sizes = centres_and_sizes(boxes)
         extent, visible = SHAPES[self.mode](sizes)
         context = extent * (2 * self.padding / (PAPER_CROP - 2 * self.padding))
-        scale = torch.tensor(image_size * 2, device=boxes.device)
+        scale = torch.as_tensor(image_size, device=boxes.device).tile(2)
         return Windows(
             from_centres(centres, extent + context) / scale,
-            clip(from_centres(centres, visible + context), image_size) / scale,
+            (from_centres(centres, visible + context) / scale).clamp(0, 1),
         )

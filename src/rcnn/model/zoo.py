@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rcnn.errors import RcnnError
 from rcnn.model.backbone import Architecture, Backbone, Head, flatten
@@ -96,8 +97,9 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
         options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
     try:
         model: Any = timm.create_model(name, dynamic_img_size=True, **options)
+        probe_size = 1
     except TypeError:  # only transformers have that option
-        model = timm.create_model(name, **options)
+        model, probe_size = timm.create_model(name, **options), architecture.crop_size
     preprocessing = {key: model.pretrained_cfg[key] for key in ("mean", "std")}
 
     if isinstance(model, timm.models.vgg.VGG):
@@ -108,7 +110,7 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
 
     trunk = TimmTrunk(model, architecture.stages).eval()
     patch_size = getattr(getattr(model, "patch_embed", None), "patch_size", (1,))[0]
-    side = max(round(architecture.crop_size / patch_size), 1) * patch_size
+    side = max(round(probe_size / patch_size), 1) * patch_size if patch_size > 1 else architecture.crop_size
     with torch.no_grad():
         channels = trunk(torch.zeros(1, 3, side, side)).shape[1]
     grid, width, neck_width = architecture.grid, architecture.head_width, architecture.neck_width
@@ -159,3 +161,16 @@ def build_backbone(architecture: Architecture, weights: str = PUBLISHED) -> Back
             advice = " With no network, copy its weights here and set backbone.weights=FILE."
         raise RcnnError(f"cannot build {name} with {weights} weights: {reason}.{advice}") from error
     return backbone.to(memory_format=torch.channels_last).eval()
+
+
+class _ZerosForRandom(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+        return func(*args, **(kwargs or {}))
+
+
+def blank_backbone(architecture: Architecture) -> Backbone:
+    """For loading weights into. Drawing random ones first would take longer than all the rest."""
+    with torch.random.fork_rng(devices=[]), _ZerosForRandom():
+        return build_backbone(architecture, RANDOM)

@@ -50,13 +50,9 @@ _CSV_HEADER = ["image", "class", "score", "x1", "y1", "x2", "y2"]
 _OWN_BEGINNINGS = (b"[\n]", b'[\n{"image', ",".join(_CSV_HEADER).encode("utf-8-sig"))
 
 
-def may_replace(path: Path) -> bool:
-    """Whether `path` is free, or holds what one of these writers wrote."""
-    if not path.is_file():
-        return not path.exists()
-    with path.open("rb") as stream:
-        start = stream.read(64).replace(b"\r\n", b"\n")
-    return not start or start.startswith(_OWN_BEGINNINGS) or drawing.SIGNATURE in start
+def is_export(start: bytes) -> bool:
+    """Whether one of these writers wrote the file that begins so."""
+    return start.startswith(_OWN_BEGINNINGS) or drawing.SIGNATURE in start
 
 
 def distinct_names(paths: Sequence[Path]) -> list[Path]:

@@ -51,6 +51,8 @@ def top_responses(
 
     Only that many regions are held for a unit, however many are seen.
     """
+    if detector.is_int8:
+        raise RcnnError("an int8 trunk's receptive fields cannot be traced; give the detector that it was made from")
     encoder, shape = detector.encoder, _shape(detector.encoder)
     units = units or [Unit(shape[0] // 2, shape[1] // 2, channel) for channel in range(shape[2])][:_CANDIDATE_CHANNELS]
     if outside := [unit for unit in units if not all(0 <= at < side for at, side in zip(unit, shape, strict=True))]:

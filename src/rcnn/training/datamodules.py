@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from rcnn.boxes import mirror
+from rcnn.boxes import Size, mirror
 from rcnn.data.images import find_images, load_image, shrink
 from rcnn.data.records import Record
 from rcnn.errors import RcnnError
@@ -19,7 +20,7 @@ from rcnn.model.encoder import RegionEncoder
 from rcnn.training import ranks
 from rcnn.training.experiment import Experiment
 from rcnn.training.labels import soft_targets
-from rcnn.training.sampler import RegionSampler
+from rcnn.training.sampler import Draw, RegionSampler
 
 Batch = dict[str, Any]
 """`labels`, with either `samples` or, where the trunk's map is trained, `images` of (pixels, boxes, size).
@@ -90,29 +91,30 @@ class RegionDataModule(_StepModule):
 
     def batch(self, split: str, rank: int, rank_count: int, step: int) -> Batch:
         experiment, recipe = self.experiment, self.experiment.finetune
-        draw, class_count = self.samplers[split].share(step, rank, rank_count), len(experiment.dataset.classes)
-        parts, labels, targets = [], [], []
-        for image in np.unique(draw.images):
-            members, record = (draw.images == image).nonzero()[0], experiment.dataset.splits[split][image]
-            boxes = experiment.store.regions(record, training=True)[draw.rows[members]]
-            parts.append(self._part(record, boxes, draw.mirrored[members[0]]))
-            labels.append(torch.from_numpy(draw.labels[members]))
-            if recipe.soft_labels:
-                targets.append(soft_targets(record, boxes, class_count, recipe.iou, recipe.soft_labels))
-        batch: Batch = {"images": parts} if experiment.trains_shared_map else {"samples": torch.cat(parts)}
-        return batch | {"labels": torch.cat(labels)} | ({"targets": torch.cat(targets)} if targets else {})
+        draw = self.samplers[split].share(step, rank, rank_count)
+        draw = Draw(*(column[draw.images.argsort(kind="stable")] for column in draw))
+        images, firsts = np.unique(draw.images, return_index=True)
+        records = [experiment.dataset.splits[split][image] for image in images]
+        rows = np.split(draw.rows, firsts[1:])
+        boxes = [experiment.store.regions(record, True)[own] for record, own in zip(records, rows, strict=True)]
 
-    def _part(self, record: Record, boxes: torch.Tensor, mirrored: bool) -> Any:
-        store = self.experiment.store
-        if self.experiment.trains_shared_map:
-            pixels = torch.from_numpy(shrink(load_image(record.file), store.encoder.encoding.image_size))
-            return (
-                (pixels.flip(1), mirror(boxes, record.size[0]), record.size)
-                if mirrored
-                else (pixels, boxes, record.size)
-            )
-        samples = store.encoder.sample(store.source(record), boxes, record.size)
-        return samples.flip(3) if mirrored else samples
+        batch: Batch = {"labels": torch.from_numpy(draw.labels)}
+        if recipe.soft_labels:
+            rule = len(experiment.dataset.classes), recipe.iou, recipe.soft_labels
+            batch["targets"] = torch.cat([soft_targets(r, own, *rule) for r, own in zip(records, boxes, strict=True)])
+        if experiment.trains_shared_map:
+            return batch | {"images": list(map(self._whole_image, records, boxes, draw.mirrored[firsts]))}
+        counts = list(map(len, rows))
+        sizes = torch.from_numpy(np.repeat([record.size for record in records], counts, axis=0))
+        windows = experiment.encoder.encoding.warp(torch.cat(boxes), sizes).mirror(torch.from_numpy(draw.mirrored))
+        sources = list(map(experiment.store.source, records))
+        return batch | {"samples": experiment.encoder.sample_batch(sources, counts, windows)}
+
+    def _whole_image(self, record: Record, boxes: Tensor, mirrored: bool) -> tuple[Tensor, Tensor, Size]:
+        pixels = torch.from_numpy(shrink(load_image(record.file), self.experiment.encoder.encoding.image_size))
+        if mirrored:
+            return pixels.flip(1), mirror(boxes, record.size[0]), record.size
+        return pixels, boxes, record.size
 
 
 class ImageFolderDataModule(_StepModule):

@@ -128,7 +128,9 @@ class RegionClassifier(pl.LightningModule):
             groups.append({"params": list(backbone.trunk.parameters()), "lr": settings.lr * settings.trunk_lr_scale})
         optimizer: torch.optim.Optimizer
         if settings.optimizer == "sgd":
-            optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
+            optimizer = torch.optim.SGD(
+                groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=True
+            )
         else:
             optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: settings.lr_factor(step))
