@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-import numpy as np
 import torch
 import typer
 from common import print_ratio, timed
@@ -10,17 +9,20 @@ from sklearn.svm import LinearSVC
 
 from rcnn.cli.launch import compose
 from rcnn.cli.train import run
+from rcnn.model.quantise import unpack
 from rcnn.training import svm
 from rcnn.training.stages import CachedTrainingImages
 
 
-def original_schedule(images, class_count: int, settings, scale: float, positives) -> tuple[torch.Tensor, torch.Tensor]:
-    """One pass. Fit on the first image's negatives, and again after each 2,000 additions and at the end."""
+def original_schedule(images, class_count: int, settings) -> tuple[torch.Tensor, torch.Tensor]:
+    """One pass. Fit on the first image's negatives, again after each 2,000 additions, and at the end."""
+    packed, labels, scale = svm.start_of(images, settings.feature_norm)
+    positives = [unpack(*packed)[labels == label] * scale for label in range(class_count)]
     weight, bias = torch.zeros(class_count, positives[0].shape[1]), torch.zeros(class_count)
     pools, added = defaultdict(list), [0] * class_count
     for image in range(len(images)):
-        features, is_negative = images.candidates(image)
-        hard = is_negative & (features @ weight.T + bias > settings.hard_above)
+        features = unpack(*images.features(image))
+        hard = images.negatives(image) & (features @ weight.T + bias > settings.hard_above)
         for label in range(class_count):
             pools[label].append(features[hard[:, label]] * scale)
             added[label] += len(pools[label][-1])
@@ -34,22 +36,24 @@ def original_schedule(images, class_count: int, settings, scale: float, positive
     return weight, bias
 
 
+def objective(images, weight: torch.Tensor, bias: torch.Tensor, settings) -> float:
+    """Summed over the classes, on all negatives."""
+    packed, labels, scale = svm.start_of(images, settings.feature_norm)
+    loss = 2 * (1 - (unpack(*packed) * weight[labels]).sum(dim=1) - bias[labels]).clamp(min=0).sum()
+    for image in range(len(images)):
+        loss += (unpack(*images.features(image)) @ weight.T + bias + 1)[images.negatives(image)].clamp(min=0).sum()
+    return float(((weight / scale).square().sum() + (bias / 10).square().sum()) / 2 + settings.c * loss)
+
+
 def main(overrides: list[str]) -> None:
     experiment = run(compose(overrides))
     images, settings = CachedTrainingImages(experiment), experiment.svm
-    features, labels, norms = zip(*map(images.positives, range(len(images))), strict=True)
-    scale, classes = settings.feature_norm / float(np.mean(norms)), range(images.class_count)
-    positives = [torch.cat(features)[torch.cat(labels) == label] * scale for label in classes]
     fits = {
-        "rcnn": timed(svm.fit_svms, images, len(classes), settings, lambda progress: None),
-        "the original": timed(original_schedule, images, len(classes), settings, scale, positives),
+        "rcnn": timed(svm.fit_svms, images, images.class_count, settings, lambda progress: None),
+        "the original": timed(original_schedule, images, images.class_count, settings),
     }
-    for name, (_, (weight, bias)) in fits.items():
-        w, b = weight.numpy() / scale, bias.tolist()
-        total = sum(svm.objective(w[c], b[c], positives[c].numpy(), w[:0], settings) for c in classes)
-        for features, is_negative in map(images.candidates, range(len(images))):
-            total += settings.c * float(((features @ weight.T + bias + 1).clamp(min=0) * is_negative).sum())
-        print(f"{name}: objective {total:.3f} over all negatives")
+    for name, (_, model) in fits.items():
+        print(f"{name}: objective {objective(images, *model, settings):.3f}")
     print_ratio({name: seconds for name, (seconds, _) in fits.items()})
 
 

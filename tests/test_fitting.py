@@ -11,7 +11,8 @@ from sklearn.svm import LinearSVC
 from rcnn.cli.launch import compose
 from rcnn.evaluation.voc import Judged, Results
 from rcnn.model.linear import LinearModels
-from rcnn.training import labels, ridge, svm
+from rcnn.model.quantise import pack, unpack
+from rcnn.training import hinge, labels, ridge, svm
 from rcnn.training.calibration import choose_thresholds, fit_sigmoids
 from rcnn.training.sampler import RegionSampler
 
@@ -87,26 +88,29 @@ class Blobs:
 
     def __init__(self, count):
         generator = torch.Generator().manual_seed(0)
-        self.features = torch.randn(count, 200, 24, generator=generator)
-        self.features[:, :3] += torch.randn(3, 24, generator=generator) * 0.8
-        self.features.relu_()
-        self.is_negative = ~torch.eye(200, 4, dtype=torch.bool)
+        exact = torch.randn(count, 200, 24, generator=generator)
+        exact[:, :3] += torch.randn(3, 24, generator=generator) * 0.8
+        self.packed = [pack(regions.relu() - 0.1) for regions in exact]
 
     def __len__(self):
-        return len(self.features)
+        return len(self.packed)
 
-    def positives(self, image):
-        return self.features[image, :3], torch.arange(3), self.features[image].norm(dim=1).mean().item()
+    def features(self, image):
+        return self.packed[image]
 
-    def candidates(self, image):
-        return self.features[image], self.is_negative
+    def labels(self, image):
+        return torch.arange(3)
+
+    def negatives(self, image):
+        return ~torch.eye(200, 4, dtype=torch.bool)
 
 
 def test_mining_reaches_the_objective_of_a_fit_on_all_negatives():
     images, settings, rounds = Blobs(150), replace(PAPER.svm, additions=200), []
     weights, biases = svm.fit_svms(images, 4, settings, rounds.append)
-    scale = 20 / images.features.norm(dim=2).mean().item()
-    features = images.features.flatten(0, 1).double().numpy() * scale
+    features = torch.cat([unpack(*packed) for packed in images.packed]).double().numpy()
+    scale = 20 / np.linalg.norm(features, axis=1).mean()
+    features *= scale
     for label in range(3):
         signs = np.where(np.arange(len(features)) % 200 == label, 1, -1)
         full = LinearSVC(
@@ -124,6 +128,24 @@ def test_mining_reaches_the_objective_of_a_fit_on_all_negatives():
         assert mined == pytest.approx(best, rel=0.01)
     assert not weights[3].any()
     assert max(step.negatives for step in rounds) < 3 * len(features) / 10
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.001, 0.03, 1]))
+def test_the_solver_brackets_liblinears_minimum_also_from_an_earlier_solution(seed, c):
+    rng = np.random.default_rng(seed)
+    signs = np.where(np.arange(80) % 5, -1, 1)
+    codes, ranges = pack(torch.from_numpy(rng.normal(size=(80, 9)) + 0.5 * signs[:, None]).float())
+    x = np.column_stack([unpack(codes, ranges), np.full(80, 2.0)])
+    alphas, w = np.zeros(80), np.zeros(10, np.float32)
+    for count in (30, 80):
+        problem = hinge.Problem(
+            codes[:count].numpy(), ranges[:count].numpy(), signs[:count], np.full(count, c * 1.0), 2.0
+        )
+        margins, bound = hinge.solve(problem, alphas[:count], w, 1e-3)
+    reference = LinearSVC(C=c, loss="hinge", fit_intercept=False, tol=1e-5, max_iter=10**6).fit(x, signs).coef_[0]
+    ours, minimum = (v @ v / 2 + c * (1 - signs * (x @ v)).clip(0).sum() for v in (w, reference))
+    assert bound <= minimum * 1.0001 and ours <= minimum * 1.002
+    np.testing.assert_allclose(margins, signs * (x @ w), atol=1e-4)
 
 
 def closed_form(features, targets, ridge_lambda):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rcnn.data.records import Record
+from rcnn.model.quantise import Packed
 from rcnn.training import ranks
 from rcnn.training.cache import Key, digest
 from rcnn.training.disk import SAMPLE_IMAGES, cache_bytes, require_space
@@ -102,17 +103,15 @@ class CachedTrainingImages:
     def __len__(self) -> int:
         return len(self.records)
 
-    def positives(self, image: int) -> tuple[Tensor, Tensor, float]:
-        features, labels = (
-            self.store.scoring(self.records[image], True).cpu(),
-            targets(self.records[image])[1],
-        )
-        return features[: len(labels)].clone(), labels, float(features.norm(dim=1).mean().nan_to_num())
+    def features(self, image: int) -> Packed:
+        return self.store.packed_scoring(self.records[image])
 
-    def candidates(self, image: int) -> tuple[Tensor, Tensor]:
+    def labels(self, image: int) -> Tensor:
+        return targets(self.records[image])[1]
+
+    def negatives(self, image: int) -> Tensor:
         record = self.records[image]
-        negatives = svm_negatives(record, self.store.regions(record, True), self.class_count, self.negative_iou)
-        return self.store.scoring(record, True).cpu(), negatives
+        return svm_negatives(record, self.store.regions(record, True), self.class_count, self.negative_iou)
 
 
 def fit_scorers(experiment: Experiment) -> None:

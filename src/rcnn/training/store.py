@@ -10,7 +10,7 @@ from torch import Tensor
 from rcnn.data.images import load_image
 from rcnn.data.records import Record
 from rcnn.model.encoder import RegionEncoder, RegionFeatures, SharedEncoder
-from rcnn.model.quantise import pack, unpack
+from rcnn.model.quantise import Packed, pack, unpack
 from rcnn.progress import map_in_threads, track
 from rcnn.proposals.search import Search
 from rcnn.proposals.stored import StoredProposals
@@ -147,10 +147,12 @@ class RegionStore:
     def _entry(self, record: Record, training: bool) -> Tensors:
         return self.cache.get(*self.features_job(record, training))
 
-    def scoring(self, record: Record, training: bool) -> Tensor:
-        """`[N, D]` on the encoder's device."""
-        entry = self._entry(record, training)
-        return self._unpacked(entry) if entry else self.encode(record, self.regions(record, training)).scoring
+    def packed_scoring(self, record: Record) -> Packed:
+        """Of all of a training image's regions, on the CPU."""
+        if entry := self._entry(record, True):
+            return entry["codes"], entry["ranges"]
+        codes, ranges = pack(self._sampled(record, self.regions(record, True)))
+        return codes.cpu(), ranges.cpu()
 
     def pool5(self, record: Record, rows: Tensor) -> Tensor:
         """Of some of a training image's regression candidates."""

@@ -5,29 +5,30 @@ On features scaled to a fixed mean norm, each class minimises
     ½‖w‖² + ½(b / bias_feature)² + C · (positive_weight · Σ₊ hinge + Σ₋ hinge)
 
 over all of its negatives, while holding only a working set of them. A round scores images for all classes
-at once, adds each class's hardest negatives, refits, and evicts the easy ones. Early rounds read few images.
-The minimum over a working set is a lower bound on the true one, so a class is done when its objective over
-all images is within `tolerance` of that.
+at once, adds each class's hardest negatives, refits, and evicts the easy ones. The first pass over the images
+is cut into rounds of doubling length; later rounds are whole passes. A fit on a working set gives a lower bound
+on the true minimum, so a class is done when its objective over all images is within `tolerance` of that.
 
 Each rank scans its own images and fits its own classes. The result does not depend on the number of ranks.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.svm import LinearSVC
 from torch import Tensor
 
-from rcnn.progress import track
-from rcnn.training import ranks
+from rcnn.model.quantise import Packed, unpack
+from rcnn.progress import map_in_threads, track
+from rcnn.training import hinge, ranks
 
-_FIRST_IMAGES, _GROWTH = 4, 6
+_FIRST_IMAGES = 2
+_NORM_IMAGES = 200
 _ROWS_PER_IMAGE = 1 << 24
+_SOLVER_SHARE = 0.2  # of the tolerance; the rest is left for negatives outside the working set
+_FINEST_TOLERANCE = 1e-4
 
 
 @dataclass
@@ -48,11 +49,14 @@ class SvmSettings:
 class TrainingImages(Protocol):
     def __len__(self) -> int: ...
 
-    def positives(self, image: int) -> tuple[Tensor, Tensor, float]:
-        """The objects' `[M, D]` features and labels, and the mean norm of the image's regions."""
+    def features(self, image: int) -> Packed:
+        """Of all its regions, the objects first."""
 
-    def candidates(self, image: int) -> tuple[Tensor, Tensor]:
-        """All regions' `[N, D]` features, and `[N, C]`: for which classes each is a negative."""
+    def labels(self, image: int) -> Tensor:
+        """Of its objects."""
+
+    def negatives(self, image: int) -> Tensor:
+        """`[N, C]`: for which classes each region is a negative."""
 
 
 class MiningRound(NamedTuple):
@@ -65,146 +69,157 @@ class MiningRound(NamedTuple):
     """Summed over the classes, on their working sets."""
 
 
-class _Negatives(NamedTuple):
+class _Rows(NamedTuple):
+    """Regions and their packed features. Positives have ids below 0."""
+
     ids: np.ndarray
     scores: np.ndarray
-    features: np.ndarray
+    codes: np.ndarray
+    ranges: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "_Rows":
+        return _Rows(*(column[rows] for column in self))
 
     @staticmethod
-    def hardest(parts: Sequence["_Negatives"], limit: int | None = None) -> "_Negatives":
-        """The highest-scoring distinct members of all parts, in an order that the parts do not affect."""
-        ids, scores, features = map(np.concatenate, zip(*parts, strict=True))
-        distinct = np.unique(ids, return_index=True)[1]
-        kept = distinct[np.argsort(-scores[distinct], kind="stable")[:limit]]
-        return _Negatives(ids[kept], scores[kept], features[kept])
+    def join(parts: Sequence["_Rows"]) -> "_Rows":
+        return parts[0] if len(parts) == 1 else _Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
-    @staticmethod
-    def none(width: int) -> "_Negatives":
-        return _Negatives(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, width), np.float16))
-
-
-def solve(positives: np.ndarray, negatives: np.ndarray, settings: SvmSettings) -> tuple[np.ndarray, float]:
-    """w and b for features that are scaled already."""
-    svm = LinearSVC(
-        C=settings.c,
-        loss="hinge",
-        dual=True,
-        class_weight={1: settings.positive_weight, 0: 1},
-        intercept_scaling=settings.bias_feature,
-        tol=0.01,
-        random_state=0,
-    )
-    labels = np.arange(len(positives) + len(negatives)) < len(positives)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        svm.fit(np.concatenate([positives, negatives], dtype=np.float64), labels.astype(int))
-    return svm.coef_[0].astype(np.float32), float(svm.intercept_[0])
-
-
-def objective(
-    weight: np.ndarray, bias: float, positives: np.ndarray, negatives: np.ndarray, settings: SvmSettings
-) -> float:
-    missed = np.maximum(0, 1 - (positives @ weight + bias)).sum()
-    false_alarms = np.maximum(0, 1 + (negatives @ weight + bias)).sum()
-    penalty = (weight @ weight + (bias / settings.bias_feature) ** 2) / 2
-    return float(penalty + settings.c * (settings.positive_weight * missed + false_alarms))
+    def hardest(self, limit: int) -> "_Rows":
+        """The highest-scoring, whatever their order."""
+        return self if len(self.ids) <= limit else self.select(np.lexsort([self.ids, -self.scores])[:limit])
 
 
 class _ClassFit:
-    """One class's positives, working set and current solution, on the rank that owns it."""
+    """One class's working set, which begins with its positives, and its solution, on the rank that owns it."""
 
-    def __init__(self, positives: np.ndarray, scale: float, settings: SvmSettings) -> None:
-        self.positives, self.scale, self.settings = positives * np.float32(scale), np.float32(scale), settings
-        self.negatives = _Negatives.none(positives.shape[1])
-        self.weight, self.bias = np.zeros(positives.shape[1], np.float32), 0.0
-        self.bound = 0.0
-        self.done = not len(positives)
+    def __init__(self, positives: _Rows, scale: float, settings: SvmSettings) -> None:
+        self.rows, self.scale, self.settings = positives, np.float32(scale), settings
+        self.positive_count = len(positives.ids)
+        self.alphas, self.w = np.zeros(self.positive_count), np.zeros(positives.codes.shape[1] + 1, np.float32)
+        self.bound = self.without_negatives = 0.0
+        self.done = not self.positive_count
+
+    @property
+    def model(self) -> tuple[np.ndarray, float]:
+        """Weights and bias for unscaled features."""
+        return self.w[:-1] * self.scale, float(self.w[-1] * self.settings.bias_feature)
+
+    @property
+    def negative_ids(self) -> np.ndarray:
+        return self.rows.ids[self.positive_count :]
 
     @property
     def capacity(self) -> int:
         """How many negatives to ask for. The support vectors grow with the positives, not the negatives."""
-        return 0 if self.done else self.settings.additions + max(len(self.negatives.ids), len(self.positives))
+        return 0 if self.done else self.settings.additions + max(len(self.negative_ids), self.positive_count)
 
-    def update(self, found: Sequence[_Negatives], hinge: float, saw_all_images: bool) -> None:
+    def update(self, found: Sequence[_Rows], loss: float, saw_all_images: bool) -> None:
+        """`loss` is the hinge loss of all negatives in the images that were scanned."""
         settings = self.settings
-        if saw_all_images and self.bound:
-            without_negatives = objective(self.weight, self.bias, self.positives, self.positives[:0], settings)
-            self.done = without_negatives + settings.c * hinge <= self.bound * (1 + settings.tolerance)
-        if self.done:
+        if saw_all_images and not self.done:
+            objective = self.without_negatives + settings.c * loss
+            self.done = not self.bound > 0 or objective <= self.bound * (1 + settings.tolerance)
+        if self.done or not found:
             return
-        ids, _, features = _Negatives.hardest([self.negatives, _Negatives.hardest(found, self.capacity)])
-        if not len(ids):
-            self.done = saw_all_images
-            return
-        by_id = ids.argsort()  # rounding in the scores must not reorder the solver's input
-        ids, features = ids[by_id], features[by_id]
-        scaled = torch.from_numpy(features).float().mul_(float(self.scale)).numpy()
-        self.weight, self.bias = solve(self.positives, scaled, settings)
-        self.bound = objective(self.weight, self.bias, self.positives, scaled, settings)
-        scores = scaled @ self.weight + np.float32(self.bias)
-        kept = scores >= settings.evict_below
-        self.negatives = _Negatives(ids[kept], scores[kept], features[kept])
+        new = _Rows.join(found).hardest(self.capacity)
+        unknown = np.flatnonzero(~np.isin(new.ids, self.rows.ids))
+        # By id, so that neither the ranks nor rounding in the scores reorders the solver's input.
+        self._refit(_Rows.join([self.rows, new.select(unknown[new.ids[unknown].argsort()])]))
+
+    def _refit(self, rows: _Rows) -> None:
+        settings, is_positive = self.settings, rows.ids < 0
+        signs, costs = np.where(is_positive, 1, -1), np.where(is_positive, settings.positive_weight, 1.0) * settings.c
+        problem = hinge.Problem(rows.codes, rows.ranges * self.scale, signs, costs, float(settings.bias_feature))
+        alphas = np.pad(self.alphas, (0, len(rows.ids) - len(self.alphas)))
+        tolerance = max(settings.tolerance * _SOLVER_SHARE, _FINEST_TOLERANCE)
+        margins, self.bound = hinge.solve(problem, alphas, self.w, tolerance)
+        missed = (costs * (1 - margins).clip(min=0))[is_positive].sum()
+        self.without_negatives = float(np.square(self.w).sum() / 2 + missed)
+        kept = is_positive | (alphas > 0) | (-margins >= settings.evict_below)
+        self.rows, self.alphas = rows if kept.all() else rows.select(kept), alphas[kept]
+
+
+def _readers() -> int:
+    return min(torch.get_num_threads(), 4)
 
 
 def _scan(
-    images: TrainingImages,
-    chosen: Sequence[int],
-    weight: Tensor,
-    bias: Tensor,
-    limits: list[int],
-    floor: float,
-) -> list[tuple[_Negatives, float]]:
-    """Per class, up to `limits` negatives that score highest, and the hinge loss of all of them."""
-    found = [[_Negatives.none(weight.shape[1])] for _ in limits]
-    held, hinges = [0] * len(limits), torch.zeros(len(limits), dtype=torch.float64)
-    floors = torch.tensor([floor if limit else torch.inf for limit in limits])
-    for image in track(chosen, "Mining", show=ranks.is_first()):
-        features, is_negative = images.candidates(image)
-        scores = torch.addmm(bias, features, weight.T).masked_fill_(~is_negative, -torch.inf)
-        hinges += (scores + 1).clamp_(min=0).sum(dim=0)
+    images: TrainingImages, chosen: Sequence[int], weight: Tensor, bias: Tensor, limits: list[int], floor: float
+) -> list[tuple[list[_Rows], float]]:
+    """Per class, negatives that include the `limits` hardest, and the hinge loss of all of them."""
+    found: list[list[_Rows]] = [[] for _ in limits]
+    held, losses = [0] * len(limits), torch.zeros(len(limits), dtype=torch.float64)
+    floors, weight_sums = torch.tensor([floor if limit else torch.inf for limit in limits]), weight.sum(dim=1)
+    read = track(map_in_threads(images.features, chosen, _readers()), "Mining", len(chosen), show=ranks.is_first())
+    for image, (codes, ranges) in zip(chosen, read, strict=True):
+        scores = (codes.float() @ weight.T) * ranges[:, 1:] + ranges[:, :1] * weight_sums + bias
+        scores.masked_fill_(~images.negatives(image), -torch.inf)
+        losses += (scores + 1).clamp_(min=0).sum(dim=0)
         hard = (scores >= floors).T.contiguous().numpy()
+        ids, columns = image * _ROWS_PER_IMAGE + np.arange(len(codes)), (codes.numpy(), ranges.numpy())
         for label in np.flatnonzero(hard.any(axis=1)):
-            rows = hard[label].nonzero()[0]
-            ids = image * _ROWS_PER_IMAGE + rows
-            found[label].append(_Negatives(ids, scores.numpy()[rows, label], features[rows].half().numpy()))
-            held[label] += len(rows)
-            if held[label] > 1.5 * limits[label]:
-                found[label], held[label] = [_Negatives.hardest(found[label], limits[label])], limits[label]
-                floors[label] = float(found[label][0].scores[-1])
-    hardest = [_Negatives.hardest(found.pop(0), limit) for limit in limits]
-    return list(zip(hardest, hinges.tolist(), strict=True))
+            found[label].append(_Rows(ids, scores.numpy()[:, label], *columns).select(hard[label].nonzero()[0]))
+            held[label] += len(found[label][-1].ids)
+            if held[label] > 2 * limits[label]:
+                found[label], held[label] = [_Rows.join(found[label]).hardest(limits[label])], limits[label]
+                floors[label] = float(found[label][0].scores.min())
+    return list(zip(found, losses.tolist(), strict=True))
 
 
-def _start_fits(images: TrainingImages, class_count: int, settings: SvmSettings) -> list[_ClassFit]:
-    mine = track(ranks.share(range(len(images))), "Reading positives", show=ranks.is_first())
-    features, labels, norms = zip(*ranks.reunite([images.positives(image) for image in mine]), strict=True)
-    all_features, all_labels = torch.cat(features), torch.cat(labels)
-    scale = settings.feature_norm / max(float(np.mean(norms)), 1e-12)
-    owned = ranks.share(range(class_count))
-    return [_ClassFit(all_features[all_labels == label].numpy(), scale, settings) for label in owned]
+def start_of(images: TrainingImages, feature_norm: float) -> tuple[Packed, Tensor, float]:
+    """All objects' features and labels, and the scale that gives a sample of the regions that mean norm."""
+
+    def read(image: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        (codes, ranges), labels = images.features(image), images.labels(image)
+        sample = slice(0 if image % max(len(images) // _NORM_IMAGES, 1) else None)
+        norms = unpack(codes[sample], ranges[sample]).norm(dim=1)
+        return codes[: len(labels)].clone(), ranges[: len(labels)].clone(), labels, norms
+
+    mine = ranks.share(range(len(images)))
+    parts = list(track(map_in_threads(read, mine, _readers()), "Reading positives", len(mine), show=ranks.is_first()))
+    codes, ranges, labels, norms = map(torch.cat, zip(*ranks.reunite(parts), strict=True))
+    return (codes, ranges), labels, feature_norm / max(float(norms.mean().nan_to_num()), 1e-12)
+
+
+def _rounds(image_count: int, max_passes: int) -> Iterator[tuple[np.ndarray, bool]]:
+    """Each round's images, and whether it is a whole pass by models that have seen them all."""
+    order = np.random.default_rng(0).permutation(image_count)
+    for part in filter(len, np.split(order, _FIRST_IMAGES << np.arange(image_count.bit_length()))):
+        yield part, False
+    yield from [(order, True)] * (max_passes - 1)
 
 
 def fit_svms(
     images: TrainingImages, class_count: int, settings: SvmSettings, on_round: Callable[[MiningRound], None]
 ) -> tuple[Tensor, Tensor]:
     """`[C, D]` weights and `[C]` biases for unscaled features. A class with no positives gets zeros."""
-    fits = _start_fits(images, class_count, settings)
-    order = np.random.default_rng(0).permutation(len(images))
-    image_count, passes = _FIRST_IMAGES, 0
-    while True:
-        states = ranks.reunite([(fit.weight * fit.scale, fit.bias, fit.capacity) for fit in fits])
-        weights, biases, limits = map(list, zip(*states, strict=True))
-        weight, bias = torch.from_numpy(np.stack(weights)), torch.tensor(biases, dtype=torch.float32)
-        if not any(limits) or passes == settings.max_passes:
-            return weight, bias
+    (codes, ranges), labels, scale = start_of(images, settings.feature_norm)
+    positives = _Rows(np.full(len(labels), -1), np.zeros(len(labels), np.float32), codes.numpy(), ranges.numpy())
+    owned = ranks.share(range(class_count))
+    fits = [_ClassFit(positives.select(labels.numpy() == label), scale, settings) for label in owned]
 
-        saw_all_images = image_count >= len(images)
-        chosen = [int(image) for image in order[:image_count] if image % ranks.count() == ranks.index()]
-        scanned = ranks.send_to_owners(_scan(images, chosen, weight, bias, limits, settings.hard_above))
-        for fit in track(fits, "Fitting SVMs", show=ranks.is_first()):
-            found, hinges = zip(*scanned.pop(0), strict=True)
-            if not fit.done:
-                fit.update(found, sum(hinges), saw_all_images)
+    def models() -> tuple[Tensor, Tensor]:
+        weights, biases = zip(*ranks.reunite([fit.model for fit in fits]), strict=True)
+        return torch.from_numpy(np.stack(weights)), torch.tensor(biases)
 
-        sizes, bounds = zip(*ranks.reunite([(len(fit.negatives.ids), fit.bound) for fit in fits]), strict=True)
-        on_round(MiningRound(min(image_count, len(images)), sum(map(bool, limits)), sum(sizes), sum(bounds)))
-        image_count, passes = image_count * _GROWTH, passes + saw_all_images
+    for part, is_whole_pass in _rounds(len(images), settings.max_passes):
+        limits = ranks.reunite([fit.capacity for fit in fits])
+        if not any(limits):
+            break
+        chosen = [int(image) for image in part if image % ranks.count() == ranks.index()]
+        scanned = ranks.send_to_owners(_scan(images, chosen, *models(), limits, settings.hard_above))
+        _update(fits, scanned, is_whole_pass)
+        sizes, bounds = zip(*ranks.reunite([(len(fit.negative_ids), fit.bound) for fit in fits]), strict=True)
+        on_round(MiningRound(len(part), sum(map(bool, limits)), sum(sizes), sum(bounds)))
+    return models()
+
+
+def _update(fits: Sequence[_ClassFit], scanned: list[list[tuple[list[_Rows], float]]], is_whole_pass: bool) -> None:
+    """`scanned` has, for each fit, what each rank found. It is emptied on the way, to free its memory."""
+
+    def update(index: int) -> None:
+        (found, losses), scanned[index] = zip(*scanned[index], strict=True), []
+        fits[index].update([part for parts in found for part in parts], sum(losses), is_whole_pass)
+
+    updates = map_in_threads(update, range(len(fits)), torch.get_num_threads())
+    list(track(updates, "Fitting SVMs", len(fits), show=ranks.is_first()))
