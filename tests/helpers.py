@@ -10,6 +10,8 @@ import yaml
 from PIL import Image
 
 from rcnn.cli.app import main
+from rcnn.data.formats import open_data
+from rcnn.data.loading import load_dataset
 from rcnn.data.records import Record
 
 REPO = Path(__file__).parents[1]
@@ -116,3 +118,14 @@ def sweep_points(path):
     fixed = [word for word in sweep["command"] if not word.startswith("${")]
     axes = [[f"{name}={value}" for value in axis["values"]] for name, axis in sweep["parameters"].items()]
     return [[*fixed, *point] for point in product(*axes)]
+
+
+def write_crops(data, folder):
+    """The training split's objects, as an ImageFolder."""
+    dataset = load_dataset(open_data(data), ["train"])
+    for image in dataset.splits["train"]:
+        for n, (box, label) in enumerate(zip(image.boxes, image.labels, strict=True)):
+            (folder / "train" / dataset.classes[label]).mkdir(parents=True, exist_ok=True)
+            Image.open(image.path).crop(box.tolist()).save(
+                folder / f"train/{dataset.classes[label]}/{image.id}-{n}.png"
+            )

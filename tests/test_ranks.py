@@ -5,7 +5,9 @@ import sys
 from collections import Counter
 
 import pytest
-from helpers import REPO, TINY, metrics
+import torch
+from helpers import QUICK, RCNN, REPO, TINY, metrics, rcnn, write_crops
+from safetensors.torch import load_file
 
 # A weak detector's scores nearly tie, and then rounding alone moves its mAP.
 LEARNS_WELL = ["backbone.stages=[3]", "backbone.head_width=256", "finetune.steps=40", "svm.c=0.001"]
@@ -79,3 +81,18 @@ def test_fewer_images_and_classes_than_ranks(tmp_path):
         first, second = events(tmp_path, kind)
         assert len({*first, *second}) == len(first + second) == 5
     assert (tmp_path / "run/detector.safetensors").exists()
+
+
+def test_two_ranks_pretrain_the_weights_that_one_does(shapes, tmp_path):
+    write_crops(shapes, tmp_path / "crops")
+    settings = ["root=crops", "pretrain.steps=5", "pretrain.freeze_batchnorm=true", "batch_size=9", "pretrain.warmup=0"]
+    settings += [setting for setting in QUICK if setting.startswith(("backbone.", "trainer."))]
+    assert (
+        rcnn("pretrain", *settings, "run_dir=one")
+        == rcnn("pretrain", *settings, "run_dir=less", "pretrain.steps=1")
+        == 0
+    )
+    subprocess.run([*RCNN, "pretrain", *settings, "run_dir=two", "trainer=ddp"], check=True)
+    one, two, less = (load_file(f"{name}/backbone.safetensors") for name in ("one", "two", "less"))
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
+    assert (one["head.fc7.bias"] - less["head.fc7.bias"]).abs().max() > 1e-4

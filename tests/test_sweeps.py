@@ -2,9 +2,14 @@ import csv
 import json
 import re
 import subprocess
+from dataclasses import replace
 
+import numpy as np
+import pytest
 from helpers import RCNN, REPO, TINY, metrics, rcnn, sweep_points
 from wandb.proto.wandb_internal_pb2 import Record
+
+from rcnn.reports.comparison import Run
 
 STAGES = ("proposals", "finetune", "features", "svm", "regression", "evaluation")
 PROMISED = {
@@ -85,3 +90,11 @@ def test_two_agents_on_one_cache_compute_everything_once(run_dir, tmp_path, monk
     assert output.count("Stage: finetune") == 1
     assert sum(map(int, re.findall(r"(\d+) images encoded", output))) == 30
     assert abs(metrics(tmp_path / "3")["map"] - metrics(run_dir)["map"]) < 0.01
+
+
+def test_the_gap_between_runs_is_paired_only_on_the_same_test_images(run_dir):
+    run = Run.read(run_dir)
+    noise = np.resize([0.01, -0.01], len(run.resampled_map))
+    other = replace(run, resampled_map=list(run.resampled_map + noise + 0.1))
+    assert other.margin_of_gap(run) == pytest.approx(0.0196)
+    assert replace(other, test_ids=["another"]).margin_of_gap(run) is None

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import DATA, QUICK, TINY, cached, metrics, needs_data, rcnn, rewrite, train, write
+from helpers import DATA, QUICK, TINY, cached, metrics, needs_data, rcnn, rewrite, train, write, write_crops
 from PIL import Image
 from torchvision.datasets.utils import calculate_md5
 
@@ -198,11 +198,7 @@ def test_small_objects_raise_the_image_size(shapes, tmp_path):
 
 
 def test_pretraining_learns_and_fine_tuning_starts_from_it(shapes, tmp_path):
-    dataset = load_dataset(open_data(shapes), ["train"])
-    for image in dataset.splits["train"]:
-        for n, (box, label) in enumerate(zip(image.boxes, image.labels, strict=True)):
-            (tmp_path / "crops/train" / dataset.classes[label]).mkdir(parents=True, exist_ok=True)
-            Image.open(image.path).crop(box.tolist()).save(f"crops/train/{dataset.classes[label]}/{image.id}-{n}.png")
+    write_crops(shapes, tmp_path / "crops")
     backbone = [setting for setting in QUICK if setting.startswith("backbone.")]
     schedule = "pretrain.steps=40", "pretrain.optimizer=adamw", "pretrain.lr=0.002", "batch_size=32"
     assert rcnn("pretrain", "root=crops", "run_dir=pre", *schedule, *backbone) == 0

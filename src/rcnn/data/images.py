@@ -1,6 +1,7 @@
 """Any image, as upright 8-bit RGB."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,9 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 # Pillow's own limit is under that of 200-megapixel phones; `open_image` applies ours.
 if Image.MAX_IMAGE_PIXELS:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, message=f".*limit of {MAX_PIXELS} ")
 
 
 def find_images(folder: Path) -> list[Path]:

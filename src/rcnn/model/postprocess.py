@@ -51,27 +51,28 @@ class Postprocess:
         class_count = scores.shape[1]
         scores = scores.masked_fill((refined[..., 2:] <= refined[..., :2]).any(dim=2), -torch.inf).flatten()
         scores, pairs = scores.topk(min(self.candidates or len(scores), int(scores.isfinite().sum())))
-        rows, labels = pairs // class_count, pairs % class_count
+        labels, by_class = (pairs % class_count).sort(stable=True)
+        rows, scores = pairs[by_class] // class_count, scores[by_class]
         boxes = refined[rows, labels]
         compared = boxes if self.refine_first else proposals[rows]
 
-        survives = torch.zeros_like(scores, dtype=torch.bool)
-        final_boxes, final_scores = boxes.clone(), scores.clone()
-        for label in labels.unique():
-            members = (labels == label).nonzero().flatten()
-            kept = members[nms(compared[members], scores[members], self.nms_iou)]
-            survives[kept] = True
-            log_factors = torch.zeros_like(scores[kept])
-            if self.vote_iou is not None:
-                final_boxes[kept], log_votes = _vote(boxes[kept], boxes[members], scores[members], self.vote_iou)
-                log_factors += self.support * (log_votes - _FULL_SUPPORT).clamp(max=0)
-            if self.soft_nms is not None:
-                with_better_boxes = box_iou(final_boxes[kept], final_boxes[kept]).tril(-1)
-                log_factors -= with_better_boxes.square().sum(dim=1) / self.soft_nms
-            final_scores[kept] = _weakened(scores[kept], log_factors)
-        best = survives.nonzero().flatten()
-        best = best[final_scores[best].argsort(descending=True, stable=True)[: self.max_detections]]
-        return Detections(boxes=final_boxes[best].cpu(), scores=final_scores[best].cpu(), labels=labels[best].cpu())
+        counts = labels.unique_consecutive(return_counts=True)[1].tolist() or [0]
+        classes = map(self._suppress, *(column.split(counts) for column in (compared, boxes, scores, labels)))
+        boxes, scores, labels = map(torch.cat, zip(*classes, strict=True))
+        best = scores.argsort(descending=True, stable=True)[: self.max_detections]
+        return Detections(boxes=boxes[best].cpu(), scores=scores[best].cpu(), labels=labels[best].cpu())
+
+    def _suppress(self, compared: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """What is left of one class's boxes, scores and labels."""
+        kept = nms(compared, scores, self.nms_iou)
+        kept_boxes, kept_scores = boxes[kept], scores[kept]
+        if self.vote_iou is not None:
+            kept_boxes, log_votes = _vote(kept_boxes, boxes, scores, self.vote_iou)
+            kept_scores = _weakened(kept_scores, self.support * (log_votes - _FULL_SUPPORT).clamp(max=0))
+        if self.soft_nms is not None:
+            with_better_boxes = box_iou(kept_boxes, kept_boxes).tril(-1)
+            kept_scores = _weakened(kept_scores, -with_better_boxes.square().sum(dim=1) / self.soft_nms)
+        return kept_boxes, kept_scores, labels[: len(kept)]
 
 
 def _vote(kept: Tensor, voters: Tensor, scores: Tensor, iou: float) -> tuple[Tensor, Tensor]:

@@ -39,12 +39,22 @@ class _Analysis:
     resampled_map: list[float] = field(default_factory=list)
 
 
+@dataclass
+class _Splits:
+    test: list[str | int]
+
+
+def _margin(resampled: Sequence[float] | np.ndarray) -> float | None:
+    return float(1.96 * np.std(resampled)) if len(resampled) else None
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
     settings: dict[str, Any]
     metrics: _Metrics
     resampled_map: list[float]
+    test_ids: list[str | int]
 
     @staticmethod
     def read(folder: Path) -> "Run":
@@ -52,7 +62,14 @@ class Run:
         if metrics.format > RUN_FORMAT:
             raise RcnnError(f"{folder} has format {metrics.format}, but this rcnn reads up to {RUN_FORMAT}; upgrade it")
         resampled = read_json(analysis, _Analysis).resampled_map if analysis.exists() else []
-        return Run(folder, shaping_settings(read_config(folder)), metrics, resampled)
+        splits = folder / "splits.json"
+        test_ids = read_json(splits, _Splits).test if splits.exists() else []
+        return Run(folder, shaping_settings(read_config(folder)), metrics, resampled, test_ids)
+
+    def margin_of_gap(self, other: "Run") -> float | None:
+        """Of the difference in test mAP. Both runs are scored on the same resamplings, so shared noise cancels."""
+        is_paired = self.test_ids and self.test_ids == other.test_ids and self.resampled_map and other.resampled_map
+        return _margin(np.subtract(self.resampled_map, other.resampled_map)) if is_paired and self != other else None
 
     @property
     def paper(self) -> tuple[float | None, float | None]:
@@ -84,13 +101,14 @@ class Comparison:
         keys = dict.fromkeys(key for run in runs for key in run.settings)
         self.keys = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
         self.header = ["run", *self.keys, "val mAP", "test mAP", "± 95%", "without regression"]
-        self.header += ["paper without regression", "paper"] * with_paper
-        self.rows = [[*self._row(run), *(run.paper if with_paper else ())] for run in self.runs]
+        self.header += [*["paper without regression", "paper"] * with_paper, "± 95% of the gap to the first"]
+        self.rows = [
+            [*self._row(run), *(run.paper if with_paper else ()), run.margin_of_gap(self.runs[0])] for run in self.runs
+        ]
 
     def _row(self, run: Run) -> list[object]:
         settings = [str(run.settings.get(key)) for key in self.keys]
-        margin = float(1.96 * np.std(run.resampled_map)) if run.resampled_map else None
-        metrics = run.metrics
+        metrics, margin = run.metrics, _margin(run.resampled_map)
         return [
             run.folder.resolve().name,
             *settings,
