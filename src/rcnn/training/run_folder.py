@@ -59,7 +59,7 @@ def _check(folder: Path, config: Mapping[str, Any]) -> None:
         changes = [f"{k}={before.get(k)} (now {now.get(k)})" for k in now | before if before.get(k) != now.get(k)]
         if changes:
             raise RcnnError(
-                f"{folder} holds a run with other settings: {', '.join(changes[:8])}. Choose another run_dir."
+                f"{folder} holds a run with other settings: {', '.join(changes[:40])}. Choose another run_dir."
             )
     elif names & _OUTPUTS:
         raise RcnnError(f"{folder} holds files that a run would overwrite, and is not a run. Choose another run_dir.")
