@@ -16,7 +16,7 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.y
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_to_a_valid_config(choice):
     config = compose([choice, *([f"{NEEDED[choice]}=x"] if choice in NEEDED else [])])
-    assert config.finetune.positives + config.finetune.negatives == 128
+    assert config.finetune.negatives == 3 * config.finetune.positives
 
 
 @pytest.mark.parametrize("path", sorted(CONF.glob("sweep/*.yaml")), ids=lambda path: path.stem)
@@ -28,12 +28,7 @@ def test_every_point_of_a_sweep_is_valid_and_is_judged_on_validation(path):
 
 def test_values_as_agents_and_people_write_them():
     config = compose(["padding=16.0", "finetune.steps=30.0", "proposals.limit=None", "run_dir=007"])
-    assert (config.padding, config.finetune.steps, config.proposals.limit, config.run_dir) == (
-        16,
-        30,
-        None,
-        "007",
-    )
+    assert (config.padding, config.finetune.steps, config.proposals.limit, config.run_dir) == (16, 30, None, "007")
     for path in ("données (1)/猫", r"C:\My Data\x", "it's=here", "/a/b c"):
         assert compose(["data=voc", f"data.root={path}"]).data.root == path
 

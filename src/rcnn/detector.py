@@ -166,7 +166,7 @@ class Detector:
         """Change the trunk to int8, which is quicker on a CPU. Its ranges are set on crops of a few typical images."""
         if self.is_int8 or not isinstance(self.encoder, CropEncoder):
             raise RcnnError("only a float detector with regions=crop can be quantised")
-        crops = []
+        crops: list[Tensor] = []
         for pixels, boxes in map(self.prepare, images):
             some = boxes[:: max(len(boxes) * len(images) // _CALIBRATION_CROPS, 1)]
             crops += self.encoder.sample(self.encoder.source(pixels), some, (pixels.shape[1], pixels.shape[0]))

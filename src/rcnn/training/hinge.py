@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 @njit(cache=True, nogil=True, fastmath=True)
-def _margin(problem: Problem, row: int, w: np.ndarray) -> tuple[float, float]:
+def _margin(problem: Problem, row: int, w: np.ndarray) -> tuple[np.floating, np.floating]:
     """sign · w·x, and ‖x‖²."""
     codes, (low, step) = problem.codes[row], problem.ranges[row]
     product = square = np.float32(0)

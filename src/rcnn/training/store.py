@@ -102,10 +102,10 @@ class RegionStore:
     @cached_property
     def network_digest(self) -> str:
         backbone = self.encoder.backbone
-        head = backbone.head.state_dict() if self.layer != "pool5" else None
+        above_trunk = backbone.neck.state_dict() | (backbone.head.state_dict() if self.layer != "pool5" else {})
         crop_size = None if self.shared else backbone.architecture.crop_size
-        neck, warp = backbone.neck.state_dict(), self.encoder.encoding.warp
-        return digest(self._trunk, neck, head, self.layer, crop_size, backbone.grid, warp)
+        warp = self.encoder.encoding.warp
+        return digest(self._trunk, above_trunk or None, self.layer, crop_size, backbone.grid, warp)
 
     def source_job(self, record: Record) -> Job:
         kind, settings = ("maps", self._trunk) if self.shared else ("images", self.encoder.encoding.image_size)
