@@ -31,7 +31,8 @@ class Int8Trunk(nn.Module):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-        options.add_session_config_entry("session.x64quantprecision", "1")  # or sums overflow where VNNI is lacking
+        if not torch.cpu._is_vnni_supported():  # the quick kernels' sums would overflow
+            options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             self.session = onnxruntime.InferenceSession(graph.numpy().tobytes(), options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors have no base of their own
