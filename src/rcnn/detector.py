@@ -198,7 +198,7 @@ class Detector:
         """Read a detector file, or a run folder's. Needs no network, and runs no code from the file."""
         path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
         header, tensors = read_detector(path)
-        backbone = blank_backbone(header.architecture)
+        backbone = blank_backbone(header.architecture).requires_grad_(False)
         try:
             if header.int8:
                 backbone.trunk = Int8Trunk(tensors["backbone.trunk.graph"])

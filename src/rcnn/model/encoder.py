@@ -9,6 +9,7 @@ with a neck then narrows pool5's channels.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from rcnn.boxes import Size
 from rcnn.data.images import resize, shrink
 from rcnn.errors import RcnnError
 from rcnn.model.backbone import Backbone, flatten
+from rcnn.model.bfloat16 import FrozenBfloat16
 from rcnn.model.quantise import pack, unpack
 from rcnn.model.sampling import interpolate, normalise, sample_map, sample_pixels
 from rcnn.model.warp import Warp, Windows
@@ -162,7 +164,8 @@ class SharedEncoder(RegionEncoder):
         pixels = torch.from_numpy(resize(image, (width, height))).to(self.device)
         mean, std = self._normalisation(self.device)
         assert mean is not None
-        with self.autocast():
+        is_frozen_on_cpu = self.uses_bfloat16 and pixels.is_cpu and not torch.is_grad_enabled()
+        with self.autocast(), FrozenBfloat16() if is_frozen_on_cpu else nullcontext():
             feature_map = self.backbone.trunk(((pixels - mean) / std)[None].permute(0, 3, 1, 2))
         feature_map = feature_map[0].permute(1, 2, 0).contiguous()
         return feature_map if feature_map.requires_grad else feature_map.half()  # as it is cached

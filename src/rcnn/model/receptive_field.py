@@ -21,6 +21,8 @@ def receptive_field(trunk: nn.Module, side: int, row: int, column: int) -> tuple
             probe.narrow(axis, side - width if from_end else 0, width).fill_(torch.nan)
             return bool(trunk(probe)[0, :, row, column].isnan().any())
 
+        if reaches_cell(1):  # as in any transformer, where the search would take long
+            return 0
         return bisect_left(range(1, side + 1), True, key=reaches_cell)
 
     return (

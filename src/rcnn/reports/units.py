@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torchvision.ops import nms
 
-from rcnn.data.images import load_image
+from rcnn.data.images import load_image, shrink
 from rcnn.detector import Detector
 from rcnn.errors import RcnnError
 from rcnn.model.encoder import CropEncoder, RegionEncoder
@@ -113,8 +113,8 @@ def _field(encoder: RegionEncoder, side: int, column: int, row: int) -> tuple[in
 
 
 def _tile(encoder: RegionEncoder, unit: Unit, response: Response, strongest: float) -> Image.Image:
-    pixels = torch.from_numpy(load_image(response.path))
-    size = pixels.shape[1], pixels.shape[0]
+    image = load_image(response.path)
+    pixels, size = torch.from_numpy(shrink(image, 8 * TILE)), (image.shape[1], image.shape[0])
     windows, grey = encoder.encoding.warp(torch.tensor([response.box]), size), torch.full((3,), 128.0)
     crop = sample_pixels(pixels, windows, TILE, grey, torch.ones(3))[0].permute(1, 2, 0) + grey
     tile = Image.fromarray(crop.byte().numpy())

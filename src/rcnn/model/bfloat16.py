@@ -1,0 +1,45 @@
+"""A frozen trunk in bfloat16 on a CPU, without the two costs that would take half of a transformer's time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+_QUERIES = 1024  # at a time, so that memory grows with the tokens and not with their square
+_rounded_weights = WeakIdKeyDictionary()
+
+
+def _rounded(weight: Tensor) -> Tensor:
+    """A frozen weight in bfloat16. Autocast would round it again on every pass."""
+    if weight.requires_grad or weight.is_inference() or weight.dtype != torch.float32:
+        return weight
+    version, rounded = _rounded_weights.get(weight, (None, None))
+    if version != weight._version:
+        rounded = weight.bfloat16()
+        _rounded_weights[weight] = weight._version, rounded
+    return rounded
+
+
+def attention_by_head(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Of `[N, heads, tokens, width]` tensors. Torch's fused kernel gains from bfloat16 only on CPUs with AMX."""
+    keys = keys - keys.mean(dim=2, keepdim=True)  # the softmax is the same, and smaller logits lose less to rounding
+    heads = zip(*(part.flatten(0, 1) for part in (queries * queries.shape[3] ** -0.5, keys, values)), strict=True)
+    rows = [(some @ k.T).softmax(dim=1) @ v for q, k, v in heads for some in q.split(_QUERIES)]
+    return torch.cat(rows).unflatten(0, queries.shape[:3])
+
+
+class FrozenBfloat16(TorchFunctionMode):
+    """Enter it within autocast, and with no gradients."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and len(args) > 1:
+            return func(args[0], _rounded(args[1]), *args[2:], **kwargs)
+        if func is F.scaled_dot_product_attention and not torch.cpu._is_amx_tile_supported():
+            has_options = len(args) != 3 or any(isinstance(value, Tensor) or value for value in kwargs.values())
+            if not has_options and args[0].ndim == 4 and len(args[0]) == 1:  # many small windows are better fused
+                return attention_by_head(*args)
+        return func(*args, **kwargs)
