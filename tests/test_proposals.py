@@ -111,7 +111,7 @@ def test_dropping_near_duplicates_is_nms_by_rank(seed, iou):
 def test_modes_are_repeatable_distinct_and_ever_larger():
     found = [rcnn.selective_search(SCENE, mode) for mode in ("single", "fast", "quality")]
     assert len(found[0]) < len(found[1]) < len(found[2])
-    assert np.array_equal(found[1], SelectiveSearch()(SCENE, threads=2))
+    assert np.array_equal(found[1], SelectiveSearch(margin=1.5)(SCENE, threads=2))
     assert len(np.unique(found[1], axis=0)) == len(found[1])
     objects = torch.tensor([annotation.box for annotation in OBJECTS], dtype=torch.float32)
     assert box_iou(objects, torch.from_numpy(found[1][:300])).amax(dim=1).min() > 0.7
