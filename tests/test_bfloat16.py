@@ -42,3 +42,11 @@ def test_weights_may_be_made_in_inference_mode():
         expected = layer(features)
         with FrozenBfloat16():
             assert torch.equal(layer(features), expected)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [((1, 4), (1, 1)), ((3, 2), (3, 2)), ((1,), (1,)), ((1, 2), (1, 2))])
+def test_attention_takes_shared_keys_and_windows(queries, keys):
+    q, k, v = (torch.randn(*leading, 5, 8) for leading in (queries, keys, keys))
+    with FrozenBfloat16():
+        found = F.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(found, F.scaled_dot_product_attention(q, k, v))

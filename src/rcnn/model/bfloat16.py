@@ -24,7 +24,7 @@ def _rounded(weight: Tensor) -> Tensor:
 
 
 def attention_by_head(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Of `[N, heads, tokens, width]` tensors. Torch's fused kernel gains from bfloat16 only on CPUs with AMX."""
+    """Of `[N, heads, tokens, width]` tensors. Without AMX, torch's fused kernel is as slow as in float32."""
     keys = keys - keys.mean(dim=2, keepdim=True)  # the softmax is the same, and smaller logits lose less to rounding
     heads = zip(*(part.flatten(0, 1) for part in (queries * queries.shape[3] ** -0.5, keys, values)), strict=True)
     rows = [(some @ k.T).softmax(dim=1) @ v for q, k, v in heads for some in q.split(_QUERIES)]
@@ -40,6 +40,7 @@ class FrozenBfloat16(TorchFunctionMode):
             return func(args[0], _rounded(args[1]), *args[2:], **kwargs)
         if func is F.scaled_dot_product_attention and not torch.cpu._is_amx_tile_supported():
             has_options = len(args) != 3 or any(isinstance(value, Tensor) or value for value in kwargs.values())
-            if not has_options and args[0].ndim == 4 and len(args[0]) == 1:  # many small windows are better fused
+            # One whole image, with keys for each head. Many small windows are better fused.
+            if not has_options and all(part.shape[:-2] == (1, args[0].shape[1]) for part in args):
                 return attention_by_head(*args)
         return func(*args, **kwargs)
