@@ -7,6 +7,11 @@ from hypothesis import strategies as st
 from rcnn.model.bfloat16 import FrozenBfloat16, attention_by_head
 
 
+@pytest.fixture(autouse=True, scope="module")
+def seeded():
+    torch.manual_seed(0)
+
+
 @given(st.integers(1, 2), st.integers(1, 3), st.sampled_from([1, 7, 1030]), st.integers(1, 9))
 def test_attention_by_head_is_torchs(images, heads, queries, keys):
     generator = torch.Generator().manual_seed(0)

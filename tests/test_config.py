@@ -16,6 +16,8 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.y
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_to_a_valid_config(choice):
     config = compose([choice, *([f"{NEEDED[choice]}=x"] if choice in NEEDED else [])])
+    batch = {"experiment=fast": 256, "experiment=best": 384}.get(choice, 128)
+    assert config.finetune.positives + config.finetune.negatives == batch
     assert config.finetune.negatives == 3 * config.finetune.positives
 
 

@@ -97,9 +97,9 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
         options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
     try:
         model: Any = timm.create_model(name, dynamic_img_size=True, **options)
-        probe_size = 1
+        takes_any_size = True
     except TypeError:  # only transformers have that option
-        model, probe_size = timm.create_model(name, **options), architecture.crop_size
+        model, takes_any_size = timm.create_model(name, **options), False
     preprocessing = {key: model.pretrained_cfg[key] for key in ("mean", "std")}
 
     if isinstance(model, timm.models.vgg.VGG):
@@ -110,7 +110,8 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
 
     trunk = TimmTrunk(model, architecture.stages).eval()
     patch_size = getattr(getattr(model, "patch_embed", None), "patch_size", (1,))[0]
-    side = max(round(probe_size / patch_size), 1) * patch_size if patch_size > 1 else architecture.crop_size
+    crop_side = max(round(architecture.crop_size / patch_size), 1) * patch_size
+    side = patch_size if takes_any_size and patch_size > 1 else crop_side  # one patch is enough to count the channels
     with torch.no_grad():
         channels = trunk(torch.zeros(1, 3, side, side)).shape[1]
     grid, width, neck_width = architecture.grid, architecture.head_width, architecture.neck_width

@@ -20,7 +20,7 @@ from rcnn.model.encoder import RegionEncoder
 from rcnn.training import ranks
 from rcnn.training.experiment import Experiment
 from rcnn.training.labels import soft_targets
-from rcnn.training.sampler import Draw, RegionSampler
+from rcnn.training.sampler import RegionSampler
 
 Batch = dict[str, Any]
 """`labels`, with either `samples` or, where the trunk's map is trained, `images` of (pixels, boxes, size).
@@ -92,7 +92,7 @@ class RegionDataModule(_StepModule):
     def batch(self, split: str, rank: int, rank_count: int, step: int) -> Batch:
         experiment, recipe = self.experiment, self.experiment.finetune
         draw = self.samplers[split].share(step, rank, rank_count)
-        draw = Draw(*(column[draw.images.argsort(kind="stable")] for column in draw))
+        draw = draw.select(draw.images.argsort(kind="stable"))
         images, firsts = np.unique(draw.images, return_index=True)
         records = [experiment.dataset.splits[split][image] for image in images]
         rows = np.split(draw.rows, firsts[1:])

@@ -33,6 +33,9 @@ class Draw(NamedTuple):
     labels: np.ndarray
     mirrored: np.ndarray
 
+    def select(self, members: np.ndarray) -> "Draw":
+        return Draw(*(column[members] for column in self))
+
 
 class _Pool:
     """The regions of one kind in every image."""
@@ -93,4 +96,4 @@ class RegionSampler:
         mine = np.arange(len(draw.rows))[rank::rank_count]
         if self.recipe.images_per_batch:
             mine = np.array_split(draw.images.argsort(kind="stable"), rank_count)[rank]
-        return Draw(*(column[mine] for column in draw))
+        return draw.select(mine)
