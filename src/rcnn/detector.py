@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self, overload
 
@@ -44,6 +44,8 @@ class Detector:
     encoder: RegionEncoder
     linear: LinearModels
     postprocess: Postprocess
+    images: dict[str, list[str]] = field(default_factory=dict)
+    """The digests of the image files that its run used, by role: train, val and test."""
 
     @overload
     def __call__(
@@ -190,6 +192,7 @@ class Detector:
             softmax=self.linear.softmax,
             postprocess=self.postprocess,
             int8=self.is_int8,
+            images=self.images,
         )
         write_detector(Path(path), header, self._modules().state_dict())
 
@@ -207,6 +210,7 @@ class Detector:
             linear = LinearModels(len(header.classes), header.layer, *widths, header.softmax)
             encoder = build_encoder(backbone, header.encoding)
             detector = cls(header.classes, header.category_ids, search, encoder, linear, header.postprocess)
+            detector.images = header.images
             detector._modules().load_state_dict(tensors)
         except (KeyError, TypeError, RuntimeError) as error:
             raise RcnnError(f"{path} is damaged: its contents do not fit its header") from error

@@ -14,7 +14,8 @@ from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET, ImageFolderReader, Reader
 from rcnn.data.records import Dataset, Record
-from rcnn.data.splits import seeded_sample, usual_splits
+from rcnn.data.split_names import usual_splits
+from rcnn.data.splits import seeded_sample
 from rcnn.errors import RcnnError, refuse
 from rcnn.evaluation.voc import Objects
 from rcnn.files import find_files, may_replace, write_json

@@ -9,7 +9,7 @@ from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET
 from rcnn.data.records import Dataset, class_key
-from rcnn.data.splits import usual_splits
+from rcnn.data.split_names import usual_splits
 from rcnn.data.voc import VocReader
 from rcnn.errors import RcnnError
 from rcnn.evaluation.result_files import read_coco, read_comp4, write_coco, write_comp4

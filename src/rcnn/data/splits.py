@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from rcnn.data.loading import load_dataset
-from rcnn.data.reader import WHOLE_SET, Reader, some
+from rcnn.data.reader import Reader, some
 from rcnn.data.records import Dataset, Record
+from rcnn.data.split_names import choose_splits
 from rcnn.errors import RcnnError
 
 
@@ -26,21 +27,6 @@ class Splits:
     split_seed: int = 0
     classes: list[str] | None = None
     check_sizes: bool = True
-
-
-def usual_splits(available: Sequence[str]) -> tuple[str | None, str | None, str | None]:
-    """Which of a data set's splits are meant for training, validation and testing."""
-
-    def named(prefix: str) -> str | None:
-        matches = [name for name in available if name.lower().startswith(prefix) and name != "trainval"]
-        return min(matches, key=len, default=None)
-
-    train, val, test = named("train"), named("val"), named("test")
-    if "trainval" in available and (test or not (train and val)):
-        return "trainval", None, test
-    if train is None:
-        return WHOLE_SET if WHOLE_SET in available else None, None, None
-    return (train, val, test) if test else (train, None, val)
 
 
 def _shuffled(records: Sequence[Record], seed: int) -> list[Record]:
@@ -89,18 +75,7 @@ def _warnings(dataset: Dataset) -> list[str]:
 
 def load_splits(reader: Reader, splits: Splits) -> Dataset:
     """The data set with the splits "train", "val" and "test"."""
-    train, val, test = splits.train_split, splits.val_split, splits.test_split
-    usual_train, usual_val, usual_test = usual_splits(reader.split_names())
-    if train is None:
-        train = "train" if val and usual_train == "trainval" else usual_train
-        val = val or (usual_val if usual_val != test else None)
-    if train is None:
-        raise RcnnError(f"set data.train_split to one of {some(reader.split_names(), 12)}")
-    if test is None and train != WHOLE_SET and usual_test not in (train, val):
-        test = usual_test
-    if val and val == test:
-        raise RcnnError("data.val_split and data.test_split must differ: thresholds are chosen on the first")
-
+    train, val, test = choose_splits(reader, splits.train_split, splits.val_split, splits.test_split)
     names = [name for name in (train, val, test) if name]
     dataset = load_dataset(reader, names, classes=splits.classes, check_sizes=splits.check_sizes)
     seed, training = splits.split_seed, dataset.splits[train]

@@ -1,7 +1,7 @@
 """The detector file: safetensors, with a JSON header under the metadata key "rcnn"."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Header:
     postprocess: Postprocess
     int8: bool = False
     """Whether the trunk is an ONNX graph."""
+    images: dict[str, list[str]] = field(default_factory=dict)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:

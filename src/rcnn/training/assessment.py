@@ -51,6 +51,7 @@ def assess(experiment: Experiment) -> None:
     if not ranks.is_first():
         return
     _calibrate(experiment, found["val"][0])
+    detector.images = {role: [record.digest for record in records] for role, records in dataset.splits.items()}
     detector.save(experiment.run_dir / FILE_NAME)
     for split, both in found.items():
         for outcomes, raw in zip((experiment.outcomes, experiment.unrefined), both, strict=True):
