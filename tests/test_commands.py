@@ -93,21 +93,6 @@ def test_a_split_with_no_labels_gets_comp4_files(run_dir, shapes, tmp_path):
         assert [path.stat().st_size > 0 for path in (tmp_path / folder).glob("comp4_det_test_*.txt")] == [True] * 4
 
 
-def test_audit_reports_counts_recall_duplicates_and_problems(shapes, tmp_path):
-    shutil.copytree(shapes, "data")
-    Image.open("data/JPEGImages/train0003.jpg").resize((128, 96)).save("data/JPEGImages/test0001.jpg", quality=40)
-    write(tmp_path / "data/Annotations/test0001.xml", "<annotation/>")
-    write(tmp_path / "data/JPEGImages/test0002.jpg", "")
-    assert rcnn("audit", "data", "--recall-images", 10, "--json", "audit.json") == 1
-    audit = json.loads((tmp_path / "audit.json").read_text())
-    stars = sum(path.read_text().count("star") for path in shapes.glob("Annotations/train*"))
-    assert audit["classes"]["star"]["in train"] == stars and audit["classes"]["star"]["proposal recall"] > 0.8
-    assert [(pair["first"][-13:], pair["second"][-12:]) for pair in audit["duplicates"]] == [
-        ("train0003.jpg", "test0001.jpg")
-    ]
-    assert len(audit["problems"]) == 1 and "test0002.jpg" in audit["problems"][0]
-
-
 def test_the_same_photo_id_is_a_duplicate(tmp_path):
     for seed, split in enumerate(["train", "test"]):
         save_image(tmp_path / split / "a.jpg", seed=seed)

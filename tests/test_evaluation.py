@@ -65,7 +65,7 @@ def test_both_average_precisions_by_hand():
 def test_crowds_count_neither_way_and_absent_classes_have_no_ap():
     image = record([[0, 0, 50, 50], [60, 60, 90, 90], [0, 60, 9, 90]], [0, 0, 2], crowd=[0])
     results = on_one_image([[5, 5, 15, 15], [60, 60, 90, 90]])
-    assert score(results, [image], ["a", "b", "c"], learned=["a", "b"]).ap == {"a": 1}
+    assert score(results, [image], ["a", "b", "c"]).ap == {"a": 1, "c": 0}
 
 
 def test_each_kind_of_mistake():

@@ -97,7 +97,7 @@ def test_tiny_sets_train_with_absent_classes(tmp_path, format, capsys):
     result = train(tmp_path, f"data={format}", f"data.root={DATA}/tiny-{format}", "proposals.limit=20", base=QUICK)
     detector = Detector.load(tmp_path)
     assert len(detector.classes) == 80 and "person" in result["ap"]
-    assert set(result["ap"]) < set(detector.learned_classes) < set(detector.classes)
+    assert {ap for name, ap in result["ap"].items() if name not in detector.learned_classes} == {0}
     assert "have no train objects" in capsys.readouterr().out
 
 

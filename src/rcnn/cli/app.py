@@ -101,10 +101,10 @@ def detect(
 ) -> None:
     """Detect objects. With no output option, print them."""
     with _starting():
-        from rcnn.cli.detect import Outputs, detect, load_detector
+        from rcnn.cli.detect import Destinations, detect, load_detector
 
         loaded = load_detector(detector, device)
-    detect(loaded, paths, Outputs(json, csv, coco, draw, voc, yolo), min_score, proposals, coco_images)
+    detect(loaded, paths, Destinations(json, csv, coco, draw, voc, yolo), min_score, proposals, coco_images)
 
 
 @app.command()
@@ -165,15 +165,9 @@ def compare(
 ) -> None:
     """Print runs as a table of the settings that differ and their scores."""
     with _starting():
-        from rcnn.reports.comparison import Comparison, find_runs
-        from rcnn.reports.tables import print_table
+        from rcnn.cli.compare import compare
 
-    comparison = Comparison(find_runs(runs), paper)
-    print_table(comparison.header, comparison.rows)
-    if csv:
-        comparison.write_csv(csv)
-    if plot:
-        comparison.write_plot(plot)
+    compare(runs, csv, plot, with_paper=paper)
 
 
 @app.command()

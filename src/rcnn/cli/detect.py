@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +11,23 @@ import torch
 
 from rcnn.data.coco import image_ids_by_name
 from rcnn.data.images import SUFFIXES, find_images, load_image
-from rcnn.data.reader import some
 from rcnn.data.text import read_lines
 from rcnn.detector import Detector
 from rcnn.errors import RcnnError, refuse
-from rcnn.files import may_replace
+from rcnn.outputs import Outputs
 from rcnn.progress import map_in_threads, track
 from rcnn.proposals.stored import StoredProposals
 from rcnn.reports import exports
 
 log = logging.getLogger(__name__)
 
+_OUTPUTS = Outputs("detect")
+
 
 @dataclass
-class Outputs:
+class Destinations:
+    """The output options of the command."""
+
     json: Path | None
     csv: Path | None
     coco: Path | None
@@ -50,37 +52,32 @@ def _inputs(paths: Sequence[Path], drawings: Path | None) -> list[Path]:
     return list({image.absolute(): image for image in found}.values())
 
 
-def _protect(outputs: Outputs, images: Sequence[Path], names: Sequence[Path], classes: Sequence[str]) -> None:
-    """Refuse, before any work, to replace an input, a label, or any file that this command did not write."""
-    problems, is_free = [], partial(may_replace, is_ours=exports.is_export)
-    tables = [path for path in (outputs.json, outputs.csv, outputs.coco) if path]
-    if len({path.resolve() for path in tables}) < len(tables):
-        problems.append("two outputs are the same file")
-    problems += [f"{path} exists, and is not an earlier result" for path in tables if not is_free(path)]
-    if outputs.draw:
-        inputs = {image.resolve() for image in images}
-        files = [exports.output_file(outputs.draw, name, ".jpg") for name in names]
-        if taken := [path for path in files if path.resolve() in inputs or not is_free(path)]:
-            problems.append(f"{len(taken)} drawings would replace other images: {some(taken)}")
-    for folder, suffix in (outputs.voc, ".xml"), (outputs.yolo, ".txt"):
-        files = [exports.output_file(folder, name, suffix) for name in names] if folder else []
-        if taken := [path for path in files if path.exists() or path.name == "classes.txt"]:
-            problems.append(f"{len(taken)} label files exist already: {some(taken)}")
-    listing = outputs.yolo and outputs.yolo / "classes.txt"
-    if listing and listing.exists() and [line for _, line in read_lines(listing)] != exports.yolo_names(classes):
-        problems.append(f"{listing} lists other classes than the detector's")
-    refuse(problems, "the outputs (nothing was written; choose other places)")
+def _check(to: Destinations, inputs: Sequence[Path], names: Sequence[Path], classes: Sequence[str]) -> None:
+    def one_for_each_image(folder: Path | None, suffix: str) -> list[Path]:
+        return [exports.output_file(folder, name, suffix) for name in names] if folder else []
+
+    labels = one_for_each_image(to.voc, ".xml") + one_for_each_image(to.yolo, ".txt")
+    if to.yolo:
+        listing = to.yolo / "classes.txt"
+        if listing in labels or not listing.exists():
+            labels.append(listing)
+        elif [line for _, line in read_lines(listing)] != exports.yolo_names(classes):
+            raise RcnnError(f"{listing} lists other classes than the detector's; choose another folder")
+    tables = [path for path in (to.json, to.csv, to.coco) if path]
+    _OUTPUTS.check(tables + one_for_each_image(to.draw, ".jpg"), inputs=inputs, labels=labels)
 
 
-def _writers(outputs: Outputs, detector: Detector, stack: ExitStack) -> list[exports.Writer]:
+def _writers(to: Destinations, detector: Detector, stack: ExitStack) -> list[exports.Writer]:
     classes = detector.classes
+    for path in filter(None, (to.json, to.csv, to.coco)):
+        stack.enter_context(_OUTPUTS.writing(path))
     writers = [
-        outputs.json and stack.enter_context(exports.to_json(outputs.json, classes)),
-        outputs.csv and stack.enter_context(exports.to_csv(outputs.csv, classes)),
-        outputs.coco and stack.enter_context(exports.to_coco(outputs.coco, detector.category_ids)),
-        outputs.draw and exports.to_drawings(outputs.draw, classes),
-        outputs.voc and exports.to_voc(outputs.voc, classes),
-        outputs.yolo and exports.to_yolo(outputs.yolo, classes),
+        to.json and stack.enter_context(exports.to_json(to.json, classes)),
+        to.csv and stack.enter_context(exports.to_csv(to.csv, classes)),
+        to.coco and stack.enter_context(exports.to_coco(to.coco, detector.category_ids)),
+        to.draw and exports.to_drawings(to.draw, classes, _OUTPUTS),
+        to.voc and exports.to_voc(to.voc, classes),
+        to.yolo and exports.to_yolo(to.yolo, classes),
     ]
     return [writer for writer in writers if writer] or [exports.to_terminal(classes)]
 
@@ -96,17 +93,17 @@ def _image_ids(images: Sequence[Path], names: Sequence[Path], listing: Path | No
 def detect(
     detector: Detector,
     paths: Sequence[Path],
-    outputs: Outputs,
+    to: Destinations,
     min_score: float | None,
     proposals: Path | None,
     coco_images: Path | None,
 ) -> None:
     if detector.search is None and proposals is None:
         raise RcnnError("this detector was trained on proposals from a file; give these images' with --proposals")
-    images = _inputs(paths, outputs.draw)
+    images = _inputs(paths, to.draw)
     names = exports.distinct_names(images)
     ids = _image_ids(images, names, coco_images)
-    _protect(outputs, images, names, detector.classes)
+    _check(to, [*images, *filter(None, (proposals, coco_images))], names, detector.classes)
     stored, failures = proposals and StoredProposals(proposals), []
 
     def prepare(path: Path) -> tuple[np.ndarray, torch.Tensor] | None:
@@ -118,7 +115,7 @@ def detect(
             return None
 
     with ExitStack() as stack:
-        writers = _writers(outputs, detector, stack)
+        writers = _writers(to, detector, stack)
         prepared = track(map_in_threads(prepare, images, detector.feeder_threads), "Detecting", len(images))
         for path, name, image_id, ready in zip(images, names, ids, prepared, strict=True):
             if ready:
@@ -126,7 +123,7 @@ def detect(
                 found = exports.Found(path, name, image_id, pixels, detector(pixels, min_score, boxes))
                 for write in writers:
                     write(found)
-    written = [str(path) for path in vars(outputs).values() if path]
+    written = [str(path) for path in vars(to).values() if path]
     if written:
         log.info("%d images done. Wrote %s", len(images) - len(failures), ", ".join(written))
     refuse(failures, "the images (the others are done)")

@@ -12,18 +12,19 @@ from rcnn.data.records import Dataset, class_key
 from rcnn.data.split_names import usual_splits
 from rcnn.data.voc import VocReader
 from rcnn.errors import RcnnError
-from rcnn.evaluation.result_files import read_coco, read_comp4, write_coco, write_comp4
+from rcnn.evaluation.result_files import comp4_files, read_coco, read_comp4, write_coco, write_comp4
 from rcnn.evaluation.scores import score
 from rcnn.evaluation.voc import Results
-from rcnn.files import may_replace, write_json
+from rcnn.files import write_json
+from rcnn.outputs import Outputs
 from rcnn.progress import track
 from rcnn.reports.tables import print_ap, print_notes
 
 
 def _run_detector(
     source: Path, device: str | None, dataset: Dataset, split: str, proposals: Path | None
-) -> tuple[Dataset, Results, list[str]]:
-    """The data set with the detector's other classes added, the detections, and the classes that it learned."""
+) -> tuple[Dataset, Results]:
+    """The data set with the detector's other classes added, and the detections."""
     from rcnn.cli.detect import load_detector  # scoring a results file needs no torch
     from rcnn.model.postprocess import as_arrays
     from rcnn.proposals.stored import StoredProposals
@@ -46,7 +47,7 @@ def _run_detector(
         [as_arrays(detector(r.file, 0, stored.of(r.file, r.size) if stored else None)) for r in records]
     )
     results = results._replace(labels=np.array([labels[class_key(name)] for name in detector.classes])[results.labels])
-    return dataset, results, [dataset.classes[labels[class_key(name)]] for name in detector.learned_classes]
+    return dataset, results
 
 
 def evaluate(
@@ -62,8 +63,8 @@ def evaluate(
 ) -> None:
     if not source.exists():
         raise RcnnError(f"there is nothing at {source}")
-    if json and not may_replace(json, lambda start: start.startswith(b'{\n  "metric"')):
-        raise RcnnError(f"{json} exists, and is not an earlier result of this command; choose another name")
+    outputs = Outputs("evaluate")
+    outputs.check([path for path in (json, results_dir and results_dir / "coco.json") if path], inputs=[source])
     reader = open_data(data, format)
     split = split or usual_splits(reader.split_names())[2] or WHOLE_SET
     is_detector = (source / "detector.safetensors").exists() if source.is_dir() else source.suffix != ".json"
@@ -71,22 +72,24 @@ def evaluate(
         # VOC has no category ids. They are counted over all its classes, so that every split has the same.
         whole = load_dataset(open_data(data, format), [WHOLE_SET], images=False, strict=False)
         reader.categories = dict(zip(whole.classes, whole.category_ids, strict=True))
-    dataset, learned = load_dataset(reader, [split], images=is_detector), None
+    dataset = load_dataset(reader, [split], images=is_detector)
     records, has_labels = dataset.splits[split], dataset.object_counts(split).any()
     print_notes(dataset.notes)
     if not has_labels and not (is_detector and results_dir):
         raise RcnnError(f"the split {split!r} has no labels. With a detector, --results DIR writes files to submit.")
 
     if is_detector:
-        dataset, results, learned = _run_detector(source, device, dataset, split, proposals)
+        dataset, results = _run_detector(source, device, dataset, split, proposals)
     elif source.is_dir():
         results = read_comp4(source, records, dataset.classes)
     else:
         results = read_coco(source, records, dataset.category_ids)
     if results_dir:
-        write_comp4(results_dir, split, results, records, dataset.classes)
-        write_coco(results_dir / "coco.json", results, records, dataset.category_ids)
-    scores = score(results, records, dataset.classes, metric, learned)
+        with outputs.writing(*comp4_files(results_dir, split, dataset.classes), results_dir / "coco.json"):
+            write_comp4(results_dir, split, results, records, dataset.classes)
+            write_coco(results_dir / "coco.json", results, records, dataset.category_ids)
+    scores = score(results, records, dataset.classes, metric)
     print_ap(dataset.classes, {"AP": scores})
     if json:
-        write_json(json, scores.as_json())
+        with outputs.writing(json):
+            write_json(json, scores.as_json())

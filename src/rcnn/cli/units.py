@@ -9,9 +9,8 @@ from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET, ImageFolderReader
 from rcnn.detector import Detector
 from rcnn.errors import RcnnError
-from rcnn.files import may_replace
+from rcnn.outputs import Outputs
 from rcnn.reports.drawing import save
-from rcnn.reports.exports import is_export
 from rcnn.reports.units import Unit, pick_units, top_responses, unit_grid
 
 
@@ -24,10 +23,14 @@ def _unit(text: str) -> Unit:
 def show_units(
     detector: Detector, data: Path, split: str | None, chosen: Sequence[str], count: int, top: int, out: Path
 ) -> None:
-    if out.suffix.lower() not in (".jpg", ".jpeg") or not may_replace(out, is_export):
-        raise RcnnError(f"{out} must be a new .jpg file, or an earlier drawing")
+    if out.suffix.lower() not in (".jpg", ".jpeg"):
+        raise RcnnError(f"{out}: the picture's name must end in .jpg")
+    outputs = Outputs("units")
+    outputs.check([out])
     reader, split = (open_data(data), split) if split else (ImageFolderReader(data), WHOLE_SET)
     paths = [record.file for record in load_dataset(reader, [split]).splits[split]]
     responses = top_responses(detector, paths, list(map(_unit, chosen)), top)
-    save(unit_grid(detector.encoder, responses if chosen else pick_units(responses, count)), out)
+    grid = unit_grid(detector.encoder, responses if chosen else pick_units(responses, count))
+    with outputs.writing(out):
+        save(grid, out)
     print(f"Wrote {out}")

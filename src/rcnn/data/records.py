@@ -49,6 +49,9 @@ class Dataset:
     """What was repaired, left out or is worth knowing."""
     origins: dict[str, str] = field(default_factory=dict)
     """Where each split came from, once they have been renamed for training."""
+    leaks: list[dict[str, str]] = field(default_factory=list)
+    """The images that are, or nearly are, in an earlier split too. Each has its `image` and `split`, the
+    `other_image` and `other_split`, and the `evidence`."""
 
     def object_counts(self, split: str) -> np.ndarray:
         """Objects per class, less the ignored ones."""

@@ -50,8 +50,8 @@ def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Re
         if wanted and copies[record.digest] == 1 and all(remaining[label] > 1 for label in labels):
             held.add(record)
             remaining.subtract(labels)
-    if not held or len(held) == len(records):
-        raise RcnnError(f"{len(records)} training images are too few to hold some out; label more")
+    if len(held) == len(records):
+        held = set()
     return [record for record in records if record not in held], [record for record in records if record in held]
 
 
@@ -64,26 +64,41 @@ def _warnings(dataset: Dataset) -> list[str]:
                 f"{len(repeated)} {role} images are also training images, which flatters the score: {some(repeated)}"
             )
         seen |= {record.digest for record in records}
-    for role in ("train", "test"):
-        counts = dataset.object_counts(role)
-        if not counts.any():
-            notes.append(f"the {role} split has no labels, so its detections are written but not scored")
-        elif absent := [name for name, count in zip(dataset.classes, counts, strict=True) if not count]:
-            notes.append(f"{len(absent)} classes have no {role} objects, and so no AP: {', '.join(absent)}")
+    trained, tested = dataset.object_counts("train") > 0, dataset.object_counts("test") > 0
+    if dataset.splits["test"] and not tested.any():
+        notes.append("the test split has no labels, so its detections are written but not scored")
+    for affected, consequence in [
+        (~trained & tested, "have no train objects, so they cannot be learned and their AP is 0"),
+        (~trained & ~tested, "have no train objects and no test objects, and so no AP"),
+        (trained & ~tested & tested.any(), "have no test objects, and so no AP"),
+    ]:
+        if names := [name for name, is_affected in zip(dataset.classes, affected, strict=True) if is_affected]:
+            notes.append(f"{len(names)} classes {consequence}: {', '.join(names)}")
     return notes
 
 
-def load_splits(reader: Reader, splits: Splits) -> Dataset:
-    """The data set with the splits "train", "val" and "test"."""
+def load_splits(reader: Reader, splits: Splits, *, strict: bool = True) -> Dataset:
+    """The data set with the splits "train", "val" and "test".
+
+    With `strict` off, faults stay in `reader.problems`, and a split that cannot be held out is empty.
+    """
     train, val, test = choose_splits(reader, splits.train_split, splits.val_split, splits.test_split)
     names = [name for name in (train, val, test) if name]
-    dataset = load_dataset(reader, names, classes=splits.classes, check_sizes=splits.check_sizes)
+    dataset = load_dataset(reader, names, classes=splits.classes, check_sizes=splits.check_sizes, strict=strict)
     seed, training = splits.split_seed, dataset.splits[train]
     if not dataset.object_counts(train).any():
-        raise RcnnError(f"the training split {train!r} has no labelled objects")
+        reader.problems.append(f"the training split {train!r} has no labelled objects")
+        if strict:
+            raise RcnnError(reader.problems[-1])
     training, testing = (training, dataset.splits[test]) if test else hold_out(training, splits.test_fraction, seed)
     training = seeded_sample(training, splits.train_images, seed + 1)
     training, validation = (training, dataset.splits[val]) if val else hold_out(training, splits.val_fraction, seed)
+    notes = list(dataset.notes)
+    if not (test or testing) or not (val or validation):
+        notes.append(f"{len(dataset.splits[train])} training images are too few to hold some out; label more")
+        if strict:
+            raise RcnnError(notes[-1])
+        training, testing = (training, testing) if test else (training + testing, [])
 
     roles = {
         "train": training,
@@ -92,4 +107,4 @@ def load_splits(reader: Reader, splits: Splits) -> Dataset:
     }
     origins = {"train": train, "val": val, "test": test}
     dataset = replace(dataset, splits=roles, origins={k: v or f"held out of {train}" for k, v in origins.items()})
-    return replace(dataset, notes=dataset.notes + _warnings(dataset))
+    return replace(dataset, notes=notes + _warnings(dataset))

@@ -37,15 +37,20 @@ def _comp4_id(record: Record) -> str:
     return "%20".join(str(record.id).replace("%", "%25").split())  # spaces separate the columns
 
 
+def comp4_files(folder: Path, split: str, classes: Sequence[str]) -> list[Path]:
+    """The files that `write_comp4` writes, one for each class."""
+    return [folder / f"comp4_det_{safe_name(split)}_{safe_name(name)}.txt" for name in classes]
+
+
 def write_comp4(folder: Path, split: str, results: Results, records: Sequence[Record], classes: Sequence[str]) -> None:
     ids = [_comp4_id(record) for record in records]
-    for label, name in enumerate(classes):
+    for label, path in enumerate(comp4_files(folder, split, classes)):
         images, _, scores, boxes = results.select(results.labels == label)
         rows = zip(images.tolist(), scores.tolist(), (boxes + VOC_OFFSET).tolist(), strict=True)
         lines = (
             "{} {:.9g} {:.3f} {:.3f} {:.3f} {:.3f}\n".format(ids[image], score, *box) for image, score, box in rows
         )
-        write_text(folder / f"comp4_det_{safe_name(split)}_{safe_name(name)}.txt", "".join(lines))
+        write_text(path, "".join(lines))
 
 
 def _comp4_label(path: Path, classes: Sequence[str]) -> int | None:

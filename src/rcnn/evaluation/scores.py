@@ -1,6 +1,6 @@
 """AP per class and its mean, by any of the three metrics."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ METRICS = ("voc07", "voc12", "coco")
 class Scores:
     metric: str
     ap: dict[str, float]
-    """Only classes that were learned and have objects in the split."""
+    """Every class that has objects in the split is here. One that is never detected has an AP of 0."""
     curves: dict[str, Curve]
     """At IoU 0.5."""
     coco: dict[str, float | None] = field(default_factory=dict)
@@ -36,18 +36,12 @@ class Scores:
         }
 
 
-def score(
-    results: Results,
-    records: Sequence[Record],
-    classes: Sequence[str],
-    metric: str = "voc07",
-    learned: Collection[str] | None = None,
-) -> Scores:
+def score(results: Results, records: Sequence[Record], classes: Sequence[str], metric: str = "voc07") -> Scores:
     if metric not in METRICS:
         raise RcnnError(f"there is no metric {metric!r}; choose from {', '.join(METRICS)}")
     objects = Objects.of(records)
     by_label = curves(judge(results, objects, len(classes)), objects, len(classes))
-    labels = [label for label in by_label if learned is None or classes[label] in learned]
+    labels = list(by_label)
     by_name = {classes[label]: by_label[label] for label in labels}
     if metric == "coco" and labels:
         ap, summary = coco_scores(results, records, labels)
@@ -68,7 +62,7 @@ def bootstrap_map(results: Results, records: Sequence[Record], class_count: int,
         ap = [
             Curve.of(correct.repeat(copies[images]), count).average_precision(metric)
             for (correct, images), count in zip(per_class, counts, strict=True)
-            if count and len(correct)
+            if count
         ]
         maps.append(float(np.mean(ap or [0])))
     return maps

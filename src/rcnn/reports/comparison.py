@@ -133,6 +133,4 @@ class Comparison:
             "val": [run.metrics.val["map"] or np.nan for run in self.runs],
             "test": [run.metrics.map or np.nan for run in self.runs],
         }
-        if path.suffix not in (".png", ".svg", ".pdf"):
-            raise RcnnError(f"{path}: a plot's name must end in .png, .svg or .pdf")
         write_bytes(path, plots.render(plots.bars(labels, series, "mAP", width=10), path.suffix[1:]))

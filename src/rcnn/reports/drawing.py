@@ -13,7 +13,6 @@ from rcnn.data.images import resize
 from rcnn.files import write_bytes
 from rcnn.model.postprocess import Detections
 
-SIGNATURE = b"Drawn by rcnn"
 _MIN_SIDE = 640  # smaller images are enlarged, so that captions do not hide them
 
 
@@ -69,7 +68,7 @@ def draw(
 
 def jpeg(picture: Image.Image) -> bytes:
     content = io.BytesIO()
-    picture.save(content, "JPEG", quality=88, comment=SIGNATURE)
+    picture.save(content, "JPEG", quality=88)
     return content.getvalue()
 
 

@@ -19,6 +19,7 @@ from rcnn.evaluation.result_files import coco_rows
 from rcnn.evaluation.voc import Results
 from rcnn.files import atomic, csv_rows, write_bytes, write_text
 from rcnn.model.postprocess import Detections, as_arrays
+from rcnn.outputs import Outputs
 from rcnn.reports import drawing
 
 
@@ -47,12 +48,6 @@ class Found(NamedTuple):
 Writer = Callable[[Found], Any]
 
 _CSV_HEADER = ["image", "class", "score", "x1", "y1", "x2", "y2"]
-_OWN_BEGINNINGS = (b"[\n]", b'[\n{"image', ",".join(_CSV_HEADER).encode("utf-8-sig"))
-
-
-def is_export(start: bytes) -> bool:
-    """Whether one of these writers wrote the file that begins so."""
-    return start.startswith(_OWN_BEGINNINGS) or drawing.SIGNATURE in start
 
 
 def distinct_names(paths: Sequence[Path]) -> list[Path]:
@@ -128,10 +123,13 @@ def to_terminal(classes: Sequence[str]) -> Writer:
     return write
 
 
-def to_drawings(folder: Path, classes: Sequence[str]) -> Writer:
-    return lambda found: drawing.save(
-        drawing.draw(found.pixels, found.detections, classes), output_file(folder, found.name, ".jpg")
-    )
+def to_drawings(folder: Path, classes: Sequence[str], outputs: Outputs) -> Writer:
+    def write(found: Found) -> None:
+        path, picture = output_file(folder, found.name, ".jpg"), drawing.draw(found.pixels, found.detections, classes)
+        with outputs.writing(path):
+            drawing.save(picture, path)
+
+    return write
 
 
 def to_voc(folder: Path, classes: Sequence[str]) -> Writer:

@@ -56,7 +56,7 @@ def assess(experiment: Experiment) -> None:
     for split, both in found.items():
         for outcomes, raw in zip((experiment.outcomes, experiment.unrefined), both, strict=True):
             results = _calibrated(experiment, raw)
-            scores = score(results, dataset.splits[split], dataset.classes, experiment.metric, detector.learned_classes)
+            scores = score(results, dataset.splits[split], dataset.classes, experiment.metric)
             outcomes[split] = Outcome(results, scores)
     _write_results(experiment)
 
