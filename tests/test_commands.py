@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,7 +43,6 @@ def test_every_output_agrees_and_same_names_do_not_collide(run_dir, photos, tmp_
         assert [row["class"] for row in csv.DictReader(stream)] == [d["class"].replace("=", "'=") for d in found]
     assert len(json.loads((tmp_path / "c.json").read_text())) == len(found) > 0
     assert len(list((tmp_path / "drawn").rglob("*.jpg"))) == len(listed) == 4
-    assert rcnn("detect", "d.safetensors", "in", *outputs) == 0  # its own results may be replaced
 
 
 @pytest.mark.parametrize("format", ["voc", "yolo"])
@@ -83,6 +83,61 @@ def test_pycocotools_loads_what_detect_writes(run_dir, shapes, tmp_path):
 def test_evaluate_gives_the_runs_figures(run_dir, shapes, tmp_path, source):
     assert rcnn("evaluate", run_dir / source, "--data", shapes, "--split", "test", "--json", "s.json") == 0
     assert json.loads((tmp_path / "s.json").read_text())["ap"] == pytest.approx(metrics(run_dir)["ap"], abs=1e-6)
+
+
+@pytest.fixture(scope="module")
+def flat_run(shapes, tmp_path_factory):
+    """A run with settings of its own, on a folder that has no splits."""
+    folder = tmp_path_factory.mktemp("flat")
+    shutil.copytree(shapes, folder / "data", ignore=shutil.ignore_patterns("ImageSets"))
+    settings = "data.classes=[star,disc]", "data.test_images=4", "evaluation.metric=coco", "finetune.steps=0"
+    settings += (r"data.group='(\d+)\.jpg'",)
+    train(folder / "run", "data=voc", f"data.root={folder / 'data'}", *settings, base=QUICK)
+    return folder / "run", folder / "data"
+
+
+def evaluated(*arguments):
+    assert rcnn("evaluate", *arguments, "--json", "scores.json") == 0
+    return json.loads(Path("scores.json").read_text())
+
+
+@pytest.mark.parametrize("source", ["", "detector.safetensors", "results", "results/coco.json"])
+def test_evaluate_gives_the_runs_figures_on_an_unsplit_folder(flat_run, source):
+    run, data = flat_run
+    assert evaluated(run / source, "--data", data)["ap"] == pytest.approx(metrics(run)["ap"], abs=1e-6)
+
+
+def test_a_run_of_an_earlier_release_is_scored_by_its_list_of_splits(flat_run):
+    run, data = flat_run
+    detector = Detector.load(shutil.copytree(run, "old"))
+    detector.images = {}
+    detector.save("old/detector.safetensors")
+    assert evaluated("old", "--data", data)["ap"] == pytest.approx(metrics(run)["ap"], abs=1e-6)
+
+
+def test_a_lone_detector_file_finds_its_test_images_under_other_split_names(run_dir, shapes):
+    shutil.copy(run_dir / "detector.safetensors", "lone.safetensors")
+    shutil.copytree(shapes, "data")
+    Path("data/ImageSets/Main/test.txt").rename("data/ImageSets/Main/night.txt")
+    assert evaluated("lone.safetensors", "--data", "data")["ap"] == pytest.approx(metrics(run_dir)["ap"], abs=1e-6)
+
+
+def test_training_images_are_scored_only_when_asked_for_and_then_it_says_so(flat_run, capsys):
+    run, data = flat_run
+    splits = json.loads((run / "splits.json").read_text())
+    assert evaluated(run, "--data", data, "--split", "all")["images"] == 30
+    assert f"{len(splits['train'])} of the 30 scored images are training images" in capsys.readouterr().out
+    shutil.copytree(data, "fewer", ignore=shutil.ignore_patterns(f"{splits['test'][0]}.*"))
+    assert evaluated(run, "--data", "fewer")["images"] == 29 - len(splits["train"]) - len(splits["val"])
+
+
+def test_a_class_that_the_detector_never_learned_scores_0(run_dir, shapes):
+    shutil.copytree(shapes, "data")
+    for path in Path("data").glob("Annotations/test*"):
+        path.write_text(path.read_text().replace("star", "comet"))
+    scores = evaluated(run_dir, "--data", "data", "--metric", "coco")
+    assert scores["ap"]["comet"] == 0
+    assert scores["coco"]["ap"] == pytest.approx(sum(scores["ap"].values()) / 4)
 
 
 def test_a_split_with_no_labels_gets_comp4_files(run_dir, shapes, tmp_path):

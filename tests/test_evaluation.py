@@ -13,7 +13,7 @@ from torchvision.ops import box_iou
 from rcnn import RcnnError
 from rcnn.evaluation import mistakes
 from rcnn.evaluation.result_files import read_comp4, write_comp4
-from rcnn.evaluation.scores import score
+from rcnn.evaluation.scores import bootstrap_map, score
 from rcnn.evaluation.voc import Curve, Objects, Results, judge
 
 
@@ -66,6 +66,11 @@ def test_crowds_count_neither_way_and_absent_classes_have_no_ap():
     image = record([[0, 0, 50, 50], [60, 60, 90, 90], [0, 60, 9, 90]], [0, 0, 2], crowd=[0])
     results = on_one_image([[5, 5, 15, 15], [60, 60, 90, 90]])
     assert score(results, [image], ["a", "b", "c"]).ap == {"a": 1, "c": 0}
+
+
+def test_a_class_with_no_detections_counts_as_0_in_the_intervals():
+    image = record([[0, 0, 50, 50], [60, 60, 90, 90]], [0, 1])
+    assert set(bootstrap_map(on_one_image([[0, 0, 50, 50]]), [image], 2, "voc12")) == {0.5}
 
 
 def test_each_kind_of_mistake():

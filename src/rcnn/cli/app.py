@@ -124,8 +124,8 @@ def quantise(
 def evaluate(
     source: Annotated[Path, Argument(help="A detector, a folder of comp4 files, or a COCO results file.")],
     data: Annotated[Path, Option(help="The labelled data.")],
-    split: Annotated[str | None, Option(help="Default: the test split.")] = None,
-    metric: Annotated[Literal["voc07", "voc12", "coco"], Option()] = "voc07",
+    split: Annotated[str | None, Option(help="Default: the run's own test images, or the test split.")] = None,
+    metric: Annotated[Literal["voc07", "voc12", "coco"] | None, Option(help="Default: the run's, or voc07.")] = None,
     json: Annotated[Path | None, Option(help="Write the scores to this file.")] = None,
     results: Annotated[Path | None, Option(help="Write comp4 files and coco.json into this folder.")] = None,
     format: Format = None,

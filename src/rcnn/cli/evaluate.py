@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rcnn.cli.past_run import PastRun
+from rcnn.cli.scored_images import ScoredImages
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET
-from rcnn.data.records import Dataset, class_key
-from rcnn.data.split_names import usual_splits
+from rcnn.data.records import Dataset, Record, class_key
 from rcnn.data.voc import VocReader
 from rcnn.errors import RcnnError
 from rcnn.evaluation.result_files import comp4_files, read_coco, read_comp4, write_coco, write_comp4
@@ -20,16 +22,23 @@ from rcnn.outputs import Outputs
 from rcnn.progress import track
 from rcnn.reports.tables import print_ap, print_notes
 
+if TYPE_CHECKING:
+    from rcnn.detector import Detector
 
-def _run_detector(
-    source: Path, device: str | None, dataset: Dataset, split: str, proposals: Path | None
-) -> tuple[Dataset, Results]:
-    """The data set with the detector's other classes added, and the detections."""
-    from rcnn.cli.detect import load_detector  # scoring a results file needs no torch
-    from rcnn.model.postprocess import as_arrays
-    from rcnn.proposals.stored import StoredProposals
 
-    detector, known = load_detector(source, device), set(map(class_key, dataset.classes))
+def _detector_at(source: Path, device: str | None) -> "Detector | None":
+    """The detector, unless `source` holds results. Scoring those needs no torch."""
+    holds_results = not (source / "detector.safetensors").exists() if source.is_dir() else source.suffix == ".json"
+    if holds_results:
+        return None
+    from rcnn.cli.detect import load_detector
+
+    return load_detector(source, device)
+
+
+def _with_classes_of(detector: "Detector", dataset: Dataset) -> Dataset:
+    """`dataset` with the detector's other classes added."""
+    known = set(map(class_key, dataset.classes))
     if known and known.isdisjoint(map(class_key, detector.classes)):
         raise RcnnError(f"the detector's classes ({', '.join(detector.classes)}) are none of the data's")
     extra = {
@@ -37,17 +46,20 @@ def _run_detector(
         for name, id in zip(detector.classes, detector.category_ids, strict=True)
         if class_key(name) not in known
     }
-    dataset = replace(
-        dataset, classes=[*dataset.classes, *extra], category_ids=[*dataset.category_ids, *extra.values()]
-    )
-    labels = {class_key(name): label for label, name in enumerate(dataset.classes)}
+    return replace(dataset, classes=[*dataset.classes, *extra], category_ids=[*dataset.category_ids, *extra.values()])
 
-    stored, records = proposals and StoredProposals(proposals), track(dataset.splits[split], "Detecting")
-    results = Results.of(
-        [as_arrays(detector(r.file, 0, stored.of(r.file, r.size) if stored else None)) for r in records]
-    )
-    results = results._replace(labels=np.array([labels[class_key(name)] for name in detector.classes])[results.labels])
-    return dataset, results
+
+def _detect(
+    detector: "Detector", records: list[Record], classes: list[str], proposals: Path | None, limit: int | None
+) -> Results:
+    from rcnn.model.postprocess import as_arrays
+    from rcnn.proposals.stored import StoredProposals
+
+    stored, labels = proposals and StoredProposals(proposals, limit), list(map(class_key, classes))
+    found = (detector(r.file, 0, stored.of(r.file, r.size) if stored else None) for r in track(records, "Detecting"))
+    results = Results.of(list(map(as_arrays, found)))
+    relabelled = np.array([labels.index(class_key(name)) for name in detector.classes])
+    return results._replace(labels=relabelled[results.labels])
 
 
 def evaluate(
@@ -55,7 +67,7 @@ def evaluate(
     data: Path,
     format: str | None,
     split: str | None,
-    metric: str,
+    metric: str | None,
     json: Path | None,
     results_dir: Path | None,
     proposals: Path | None,
@@ -63,33 +75,39 @@ def evaluate(
 ) -> None:
     if not source.exists():
         raise RcnnError(f"there is nothing at {source}")
-    outputs = Outputs("evaluate")
-    outputs.check([path for path in (json, results_dir and results_dir / "coco.json") if path], inputs=[source])
+    run, detector = PastRun.of(source), _detector_at(source, device)
     reader = open_data(data, format)
-    split = split or usual_splits(reader.split_names())[2] or WHOLE_SET
-    is_detector = (source / "detector.safetensors").exists() if source.is_dir() else source.suffix != ".json"
     if isinstance(reader, VocReader) and (results_dir or source.suffix == ".json"):
         # VOC has no category ids. They are counted over all its classes, so that every split has the same.
-        whole = load_dataset(open_data(data, format), [WHOLE_SET], images=False, strict=False)
+        whole = load_dataset(open_data(data, format), [WHOLE_SET], classes=run.classes, images=False, strict=False)
         reader.categories = dict(zip(whole.classes, whole.category_ids, strict=True))
-    dataset = load_dataset(reader, [split], images=is_detector)
-    records, has_labels = dataset.splits[split], dataset.object_counts(split).any()
+    chooser = ScoredImages(reader, lambda: open_data(data, format), run, detector.images if detector else {})
+    split, dataset = chooser.load(split, decode=detector is not None)
+    records = dataset.splits[split]
     print_notes(dataset.notes)
-    if not has_labels and not (is_detector and results_dir):
+    if detector and not chooser.images:
+        print_notes(["this detector does not record its training images, so make sure that none of these is one"])
+    if not dataset.object_counts(split).any() and not (detector and results_dir):
         raise RcnnError(f"the split {split!r} has no labels. With a detector, --results DIR writes files to submit.")
 
-    if is_detector:
-        dataset, results = _run_detector(source, device, dataset, split, proposals)
+    dataset = _with_classes_of(detector, dataset) if detector else dataset
+    outputs = Outputs("evaluate")
+    result_files = [*comp4_files(results_dir, split, dataset.classes), results_dir / "coco.json"] if results_dir else []
+    inputs = [source, *source.glob("comp[34]*.txt")]
+    outputs.check([*result_files, json] if json else result_files, inputs=inputs)
+
+    if detector:
+        results = _detect(detector, records, dataset.classes, proposals, run.stored_proposal_limit)
     elif source.is_dir():
         results = read_comp4(source, records, dataset.classes)
     else:
         results = read_coco(source, records, dataset.category_ids)
     if results_dir:
-        with outputs.writing(*comp4_files(results_dir, split, dataset.classes), results_dir / "coco.json"):
+        with outputs.writing(*result_files):
             write_comp4(results_dir, split, results, records, dataset.classes)
             write_coco(results_dir / "coco.json", results, records, dataset.category_ids)
-    scores = score(results, records, dataset.classes, metric)
+    scores = score(results, records, dataset.classes, metric or run.metric)
     print_ap(dataset.classes, {"AP": scores})
     if json:
         with outputs.writing(json):
-            write_json(json, scores.as_json())
+            write_json(json, scores.as_json() | {"images": len(records), "notes": dataset.notes})
