@@ -1,4 +1,4 @@
-"""COCO instances files, as COCO itself, CVAT, Roboflow and Label Studio lay them out."""
+"""COCO instances files, as COCO itself, CVAT, Roboflow, Label Studio, makesense and FiftyOne write them."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,14 +6,16 @@ from pathlib import Path
 
 from pydantic import FiniteFloat
 
-from rcnn.data.reader import WHOLE_SET, Annotation, Entry, Reader, stated_path
-from rcnn.data.text import read_json
-from rcnn.errors import RcnnError
-from rcnn.files import find_files
+from rcnn.data.inventory import stated_path
+from rcnn.data.reader import Annotation, Entry
+from rcnn.data.shapes import turned_box
+from rcnn.data.tables import Row, Table, TableReader
+from rcnn.data.text import read_json, read_start
 
 Xywh = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 _FLICKR_PHOTO = re.compile(r"/(\d+)_[^/]*$")
-_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "labels_")
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "labels_", "image_info_")
+_COCO_KEY = re.compile(r'"(file_name|category_id|supercategory)"\s*:|"images"\s*:\s*\[')
 
 
 @dataclass(slots=True)
@@ -26,18 +28,26 @@ class _Image:
 
 
 @dataclass(slots=True)
+class _CvatAttributes:
+    occluded: object = None
+    rotation: FiniteFloat = 0
+
+
+@dataclass(slots=True)
 class _Annotation:
     image_id: int | str
     category_id: int | str
     bbox: Xywh
     iscrowd: bool | None = False
     area: float | None = None
+    attributes: _CvatAttributes | list[object] | None = None
 
 
 @dataclass(slots=True)
 class _Category:
     id: int | str
     name: str | int
+    supercategory: object = None
 
 
 @dataclass
@@ -51,60 +61,76 @@ def image_ids_by_name(path: Path) -> dict[str, int | str]:
     return {stated_path(image.file_name).name: image.id for image in read_json(path, _Instances).images}
 
 
-class CocoReader(Reader):
-    """A split is a file: `instances_NAME.json`, `NAME/_annotations.coco.json` or `NAME.json`."""
+def _classes(document: _Instances) -> dict[str, int | str]:
+    """Give the categories' ids by name, less any that has no objects and is only the parent of others."""
+    used = {str(annotation.category_id) for annotation in document.annotations}
+    parents = {str(category.supercategory) for category in document.categories}
+    classes: dict[str, int | str] = {}
+    for category in document.categories:
+        name = str(category.name)
+        is_parent = name in parents and category.supercategory != name
+        if str(category.id) in used or not (is_parent or name in classes):
+            classes[name] = category.id
+    return classes
 
-    def __init__(self, root: str | Path) -> None:
-        super().__init__(root)
-        if self.root.is_file():
-            files, folder = [self.root], self.root.absolute().parent
-            self.root = folder.parent if folder.name == "annotations" else folder
-        else:
-            files = [path for path in find_files(self.root, {".json"}) if not path.name.startswith(_OTHER_TASKS)]
-        if not files:
-            raise RcnnError(f"{self.root} has no COCO annotations (.json files); is it VOC or YOLO data?")
-        stems = [path.stem.removeprefix("instances_") for path in files]
-        self._files = {
-            path.parent.name if stem.startswith("_annotations") or stems.count(stem) > 1 else stem: path
-            for stem, path in zip(stems, files, strict=True)
-        }
 
-    def split_names(self) -> list[str]:
-        return [*self._files, WHOLE_SET] if len(self._files) == 1 else list(self._files)
+def _row(image: _Image, path: Path) -> Row:
+    entry = Entry(image.id, None, f"{path}, image {image.file_name}")
+    if image.width and image.height:
+        entry.stated_size = round(image.width), round(image.height)
+    if photo := _FLICKR_PHOTO.search(image.flickr_url or ""):
+        entry.photo_id = photo[1]
+    return Row(stated_path(image.file_name), entry)
 
-    def read(self, split: str) -> list[Entry]:
-        path = self._files.get(split) or next(iter(self._files.values()))
+
+def _add_object(entry: Entry, name: str, annotation: _Annotation) -> None:
+    x, y, width, height = annotation.bbox
+    box, crowd = (x, y, x + width, y + height), bool(annotation.iscrowd)
+    if isinstance(cvat := annotation.attributes, _CvatAttributes):
+        if not crowd:
+            box = turned_box(box, cvat.rotation)
+        elif cvat.occluded is not None:  # CVAT has no crowds: it sets `iscrowd` on whatever was drawn as a mask
+            crowd = False
+            entry.remarks.append("masks that CVAT marked as crowds are read as single objects")
+    entry.annotations.append(Annotation(name, box, crowd=crowd, area=annotation.area))
+
+
+class CocoReader(TableReader):
+    """This reader reads files such as `instances_NAME.json`, `NAME/_annotations.coco.json` and `NAME.json`."""
+
+    title, suffix = "COCO", ".json"
+
+    @staticmethod
+    def looks_like_table(path: Path) -> bool:
+        start = read_start(path).lstrip()
+        return start.startswith("{") and bool(_COCO_KEY.search(start))
+
+    def find_tables(self) -> list[Path]:
+        tables = super().find_tables()
+        if any(path.name.startswith("instances_") for path in tables):
+            return [path for path in tables if not path.name.startswith(_OTHER_TASKS)]
+        return tables
+
+    def read_table(self, path: Path) -> Table:
         document = read_json(path, _Instances)
+        table = Table(categories=_classes(document))
         # Ids are compared as text: some tools quote them in one table and not in another.
-        names = {str(category.id): str(category.name) for category in document.categories}
-        used = {str(annotation.category_id) for annotation in document.annotations}
+        names: dict[str, str] = {}
         for category in document.categories:
-            if str(category.id) in used or str(category.name) not in self.categories:
-                self.categories[str(category.name)] = category.id
-
+            if names.setdefault(str(category.id), str(category.name)) != str(category.name):
+                both = f"{names[str(category.id)]} and {category.name}"
+                table.faults.append(f"{path}: the categories {both} have the same id, {category.id}")
         entries: dict[str, Entry] = {}
         for image in document.images:
             if str(image.id) in entries:
-                self.problems.append(f"{path}: two images have the id {image.id}")
-            entries[str(image.id)] = self._entry(image, path, split)
+                table.faults.append(f"{path}: two images have the id {image.id}")
+            table.rows.append(_row(image, path))
+            entries[str(image.id)] = table.rows[-1].entry
         for index, annotation in enumerate(document.annotations):
             image_id, category_id = str(annotation.image_id), str(annotation.category_id)
             if image_id in entries and category_id in names:
-                x, y, width, height = annotation.bbox
-                box, crowd = (x, y, x + width, y + height), bool(annotation.iscrowd)
-                entries[image_id].annotations.append(Annotation(names[category_id], box, False, crowd, annotation.area))
+                _add_object(entries[image_id], names[category_id], annotation)
             else:
                 unknown = f"category {category_id}" if image_id in entries else f"image {image_id}"
-                self.problems.append(f"{path}: annotation {index} names {unknown}, which the file does not list")
-        return list(entries.values())
-
-    def _entry(self, image: _Image, path: Path, split: str) -> Entry:
-        stated = stated_path(image.file_name)
-        entry = Entry(image.id, None, f"{path}, image {image.file_name}")
-        with self.collecting_problems():
-            entry.image = self.images.find(stated.stem, [split, *stated.parts[:-1]], stated.suffix)
-        if image.width and image.height:
-            entry.stated_size = round(image.width), round(image.height)
-        if photo := _FLICKR_PHOTO.search(image.flickr_url or ""):
-            entry.photo_id = photo[1]
-        return entry
+                table.faults.append(f"{path}: annotation {index} names {unknown}, which the file does not list")
+        return table

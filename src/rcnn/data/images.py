@@ -4,13 +4,15 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
+from rcnn.data.depth import decode_deep, is_deep, to_8_bits
 from rcnn.errors import RcnnError
 from rcnn.files import find_files
 
@@ -19,10 +21,18 @@ if TYPE_CHECKING:
 
 ImageLike: TypeAlias = Union[str, os.PathLike[str], Image.Image, np.ndarray, "Tensor"]
 
-SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
+    | {".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+)
+UNREAD_SUFFIXES = frozenset(
+    {".heic", ".heif", ".hif", ".jxl", ".dcm", ".exr", ".psd", ".svs"}
+    | {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
+)
+"""These images cannot be decoded. They are found all the same, so that they are named and not passed over."""
 MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 1 << 30
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 
 # Pillow's own limit is under that of 200-megapixel phones; `open_image` applies ours.
 if Image.MAX_IMAGE_PIXELS:
@@ -33,7 +43,15 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, messa
 
 
 def find_images(folder: Path) -> list[Path]:
-    return find_files(folder, SUFFIXES)
+    return find_files(folder, SUFFIXES | UNREAD_SUFFIXES)
+
+
+def _has_more_pages(tiff: Image.Image) -> bool:
+    """Tell whether a TIFF has a later page that is not marked as a smaller copy of the first."""
+    later = islice(ImageSequence.Iterator(tiff), 1, None)
+    found = any(not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1 for page in later)
+    tiff.seek(0)
+    return found
 
 
 @contextmanager
@@ -43,9 +61,13 @@ def open_image(path: Path) -> Iterator[Image.Image]:
     try:
         if path.stat().st_size > MAX_IMAGE_BYTES:
             raise RcnnError(f"{path}: larger than the limit of {MAX_IMAGE_BYTES >> 30} GB")
+        if path.suffix.lower() in UNREAD_SUFFIXES:
+            raise RcnnError(f"{path}: {path.suffix[1:].upper()} images are not read; convert it to JPEG or PNG")
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise RcnnError(too_large)
+            if image.format == "TIFF" and _has_more_pages(image):
+                raise RcnnError(f"{path}: a TIFF of several pages is not read; save each page as a file of its own")
             yield image
     except RcnnError:
         raise
@@ -62,8 +84,11 @@ def check_image(path: Path) -> tuple[tuple[int, int], bool]:
         width, height = image.size
         turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         swap = turned and image.format != "TIFF"  # Pillow gives a TIFF's size upright already
-        image.draft(None, (1, 1))
-        image.load()
+        if is_deep(image):
+            decode_deep(image)
+        else:
+            image.draft(None, (1, 1))
+            image.load()
     return ((height, width) if swap else (width, height)), turned
 
 
@@ -71,7 +96,7 @@ def load_image(source: ImageLike) -> np.ndarray:
     """A uint8 `[H, W, 3]` RGB array.
 
     Arrays are `[H, W]` or `[H, W, C]`, and tensors `[C, H, W]`, with 1, 3 or 4 channels. They hold
-    uint8, uint16, or floats from 0 to 1.
+    uint8, uint16 (see `depth.to_8_bits`), or floats from 0 to 1.
     """
     if isinstance(source, str | os.PathLike):
         with open_image(Path(source)) as image:
@@ -88,11 +113,11 @@ def load_image(source: ImageLike) -> np.ndarray:
 
 
 def _from_pil(image: Image.Image) -> np.ndarray:
+    if is_deep(image):
+        image = decode_deep(image)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # `convert` would clip 16-bit grey, not scale it
-        return _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
-    if image.mode in ("F", "RGB"):
+    if image.mode == "RGB":
         return _from_array(np.array(image))
     return _from_array(np.array(image.convert("RGBA" if image.has_transparency_data else "RGB")))
 
@@ -102,7 +127,7 @@ def _from_array(array: np.ndarray) -> np.ndarray:
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise RcnnError(f"expected an [H, W, C] array or a [C, H, W] tensor with C of 1, 3 or 4; got {shape}")
     if array.dtype == np.uint16:
-        array = (array >> 8).astype(np.uint8)
+        array = to_8_bits(array)
     elif array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1.001:
         array = (array * 255).round().astype(np.uint8)
     elif array.dtype != np.uint8:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import count, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from rcnn.data.reader import Entry, Reader, some
 from rcnn.data.records import Dataset, Record, class_key
 from rcnn.errors import RcnnError, refuse
 from rcnn.progress import map_in_threads, track
+
+_PLACEHOLDER = re.compile(r"_+(background|ignore)_+")
+_FILES_NAMED = 8
 
 
 class _ImageFacts(NamedTuple):
@@ -48,6 +52,13 @@ class _Cleaner:
     def record(self, entry: Entry, facts: _ImageFacts) -> Record:
         annotations = [annotation for annotation in entry.annotations if class_key(annotation.name) in self.labels]
         corners = np.array([annotation.box for annotation in annotations], float).reshape(-1, 2, 2)
+        for remark in entry.remarks:
+            self.repairs[remark].append(entry.id)
+        for annotation in entry.annotations:
+            if _PLACEHOLDER.fullmatch(annotation.name):
+                self.repairs[f"boxes are labelled {annotation.name}, which is no class, and are left out"].append(
+                    entry.id
+                )
         if entry.in_fractions:
             corners = corners * facts.size
         ordered = np.sort(corners, axis=1).round(2)
@@ -55,9 +66,9 @@ class _Cleaner:
         sides = clipped[:, 1] - clipped[:, 0]
         kept = (sides.min(axis=1) > 0) & (sides.max(axis=1) > 1)
         for repair, affected in {
-            "had min and max swapped, and were put in order": (corners[:, 0] > corners[:, 1]).any(axis=1),
-            "reached outside the image, and were clipped": kept & (abs(clipped - ordered) > 1).any(axis=(1, 2)),
-            "have no area, and are left out": ~kept,
+            "boxes had min and max swapped, and were put in order": (corners[:, 0] > corners[:, 1]).any(axis=1),
+            "boxes reached outside the image, and were clipped": kept & (abs(clipped - ordered) > 1).any(axis=(1, 2)),
+            "boxes have no area, and are left out": ~kept,
         }.items():
             self.repairs[repair] += [entry.id] * affected.sum()
 
@@ -78,7 +89,7 @@ class _Cleaner:
 
     def notes(self) -> list[str]:
         repairs = ((repair, ids) for repair, ids in self.repairs.items() if ids)
-        return [f"{len(ids)} boxes {repair}: in {some(list(dict.fromkeys(ids)))}" for repair, ids in repairs]
+        return [f"{len(ids)} {repair}: in {some(list(dict.fromkeys(ids)))}" for repair, ids in repairs]
 
 
 def _class_names(reader: Reader, entries: Sequence[Entry], wanted: Sequence[str] | None) -> list[str]:
@@ -86,7 +97,9 @@ def _class_names(reader: Reader, entries: Sequence[Entry], wanted: Sequence[str]
     counts = Counter(annotation.name.strip() for entry in entries for annotation in entry.annotations)
     spellings = defaultdict(list)
     for name in dict.fromkeys([*map(str.strip, reader.categories), *sorted(counts, key=class_key)]):
-        spellings[class_key(name)].append(name)
+        is_unused_background = class_key(name) == "background" and not counts[name]
+        if not _PLACEHOLDER.fullmatch(name) and not is_unused_background:
+            spellings[class_key(name)].append(name)
     reader.notes += [f"{' and '.join(map(repr, names))} are one class" for names in spellings.values() if names[1:]]
     classes = {key: max(names, key=lambda name: counts[name]) for key, names in spellings.items()}
     unusable = [name for key, name in classes.items() if not key or re.search(r"[\x00-\x1f]", key)]
@@ -114,6 +127,42 @@ def _read_split(reader: Reader, split: str) -> list[Entry]:
     return sorted(distinct.values(), key=lambda entry: entry.image.stem if entry.image else str(entry.id))
 
 
+def _category_ids(reader: Reader, names: Sequence[str]) -> list[int | str]:
+    """Keep each class's declared id. A class with none, or with another's, gets the next free number."""
+    declared = {class_key(name): category for name, category in reader.categories.items()}
+    reserved = set(map(str, declared.values()))
+    ids: dict[str, int | str] = {}
+    for label, name in enumerate(names):
+        category = declared.get(class_key(name))
+        if category is None or str(category) in ids:
+            category = next(n for n in count(label + 1) if str(n) not in reserved and str(n) not in ids)
+        ids[str(category)] = category
+    return list(ids.values())
+
+
+def _left_out_notes(reader: Reader) -> list[str]:
+    """Say why files are unused. Each folder has a file named before any has two."""
+    by_reason: dict[str, dict[tuple[str, ...], list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for path, reason in reader.left_out.items():
+        by_reason[reason][path.parts[:-1]].append(path)
+    notes = []
+    for reason, folders in by_reason.items():
+        paths = [path for turn in zip_longest(*folders.values()) for path in turn if path]
+        names = some([reader.inventory.short(path) for path in paths[: _FILES_NAMED + 1]], _FILES_NAMED)
+        notes.append(f"{len(paths)} files are left out, as they {reason}: {names}")
+    return notes
+
+
+def _never_counted(names: Sequence[str], records: Sequence[Record]) -> list[str]:
+    """Name the classes that have objects, but none that is learned or scored."""
+    present = {label for record in records for label in record.labels.tolist()}
+    counted = {label for record in records for label in record.labels[~record.ignored].tolist()}
+    return [
+        f"every {names[label]} is marked as a crowd or as difficult, so the class is neither learned nor scored"
+        for label in sorted(present - counted)
+    ]
+
+
 def load_dataset(
     reader: Reader,
     splits: Sequence[str],
@@ -128,6 +177,7 @@ def load_dataset(
     With `images` off, only annotations are needed. With `strict` off, faulty images are left out and
     the problems stay in `reader.problems`. `classes` keeps only those objects.
     """
+    reader.split_names()  # a folder that cannot be read at all is one error, not one for each split
     entries: dict[str, list[Entry]] = {split: [] for split in splits}
     for split in entries:
         with reader.collecting_problems():
@@ -155,6 +205,7 @@ def load_dataset(
     if strict:
         refuse(reader.problems, str(reader.root))
 
-    ids = {class_key(name): category for name, category in reader.categories.items()}
-    category_ids = [ids.get(class_key(name), label + 1) for label, name in enumerate(names)]
-    return Dataset(names, records, category_ids, list(dict.fromkeys(reader.notes + cleaner.notes())))
+    reader.left_out = reader.unused_files(entries)
+    notes = reader.notes + _left_out_notes(reader) + cleaner.notes()
+    notes += _never_counted(names, [record for split in records.values() for record in split])
+    return Dataset(names, records, _category_ids(reader, names), list(dict.fromkeys(notes)))

@@ -1,21 +1,19 @@
 """What a format's reader hands over. `loading` checks it and turns it into records."""
 
-import unicodedata
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
-from rcnn.data.images import find_images
+from rcnn.data.inventory import ARCHIVE_SUFFIXES, Inventory
 from rcnn.errors import RcnnError
 
 WHOLE_SET = "all"
 """The split name of a data set that has no splits."""
-_MASK_FOLDERS = {"SegmentationClass", "SegmentationObject"}
+UNLISTED = "are in none of the splits in use"
 
 
 class Annotation(NamedTuple):
@@ -39,55 +37,31 @@ class Entry:
     stated_size: tuple[int, int] | None = None
     in_fractions: bool = False
     photo_id: str | None = None
+    remarks: list[str] = field(default_factory=list)
+    """What the summary should count, once for each time. Each follows a number, as in "shapes are left out"."""
 
 
-def stem_key(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS decomposes accents in file names
-
-
-def stated_path(text: str) -> PurePosixPath:
-    """A path as a file from any system gives it."""
-    return PurePosixPath(text.replace("\\", "/"))
-
-
-class FileIndex:
-    """Finds files by their stem, whatever folder or extension another machine gave them."""
-
-    def __init__(self, root: Path, paths: Sequence[Path]) -> None:
-        self._root = root
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in paths:
-            self._by_stem[stem_key(path.stem)].append(path)
-
-    def __contains__(self, stem: str) -> bool:
-        return stem_key(stem) in self._by_stem
-
-    def find(self, stem: str, folders: Sequence[str] = (), suffix: str = "") -> Path | None:
-        """Among files of one stem, the one that lies in most of `folders`, and then has `suffix`."""
-
-        def likeness(path: Path) -> tuple[int, bool, int]:
-            parents = path.relative_to(self._root).parts[:-1]
-            return len(set(parents) & set(folders)), path.suffix.lower() == suffix.lower(), -len(parents)
-
-        found = self._by_stem.get(stem_key(stem), [])
-        if len(found) > 1:
-            found = sorted(found, key=likeness, reverse=True)
-            if likeness(found[0]) == likeness(found[1]):
-                raise RcnnError(f"{stem} could be {found[0]} or {found[1]}; rename one")
-        return found[0] if found else None
+def data_path(root: str | Path) -> Path:
+    """Check the folder or annotation file that the user named."""
+    path = Path(root).expanduser()
+    if not path.exists():
+        raise RcnnError(f"there is no data at {path}")
+    if path.is_file() and path.suffix.lower() in ARCHIVE_SUFFIXES:
+        raise RcnnError(f"{path} is an archive; unzip it, and name the folder that it unpacks into")
+    return path
 
 
 class Reader(ABC):
-    """Reads one format from a folder. Faults go to `problems`, so that all can be reported at once."""
+    """A reader reads one format from a folder. Faults go to `problems`, so that all can be reported at once."""
 
     def __init__(self, root: str | Path) -> None:
-        self.root = Path(root).expanduser()
-        if not self.root.exists():
-            raise RcnnError(f"there is no data at {self.root}")
+        self.root = data_path(root)
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.categories: dict[str, int | str] = {}
         """The class names that the files declare, in their order, with their ids."""
+        self.left_out: dict[Path, str] = {}
+        """The files that the last `load_dataset` did not use, each with the reason."""
 
     @abstractmethod
     def split_names(self) -> list[str]: ...
@@ -95,13 +69,35 @@ class Reader(ABC):
     @abstractmethod
     def read(self, split: str) -> list[Entry]: ...
 
-    @cached_property
-    def image_paths(self) -> list[Path]:
-        return [path for path in find_images(self.root) if path.parent.name not in _MASK_FOLDERS]
+    @classmethod
+    def recognises(cls, inventory: Inventory) -> bool:
+        """Tell whether a folder holds labels in this format."""
+        return False
 
     @cached_property
-    def images(self) -> FileIndex:
-        return FileIndex(self.root, self.image_paths)
+    def inventory(self) -> Inventory:
+        return Inventory(self.root if self.root.is_dir() else self.root.parent)
+
+    @property
+    def image_paths(self) -> list[Path]:
+        return self.inventory.images
+
+    def members(self, split: str) -> set[object]:
+        """Identify a split's images, so that two splits can be compared. Nothing is reported."""
+        problems, notes = list(self.problems), list(self.notes)
+        try:
+            return {entry.image or entry.id for entry in self.read(split)}
+        except RcnnError:
+            return set()
+        finally:
+            self.problems, self.notes = problems, notes
+
+    def unused_files(self, entries: Mapping[str, Sequence[Entry]]) -> dict[Path, str]:
+        """Give the reason for each file that these splits do not use. A reason follows "as they"."""
+        used = {entry.image for split in entries.values() for entry in split}
+        reasons = dict.fromkeys(sorted(self.inventory.derived_images), "are masks or other versions of an image")
+        reasons |= dict.fromkeys(self.image_paths, UNLISTED)
+        return {path: reason for path, reason in reasons.items() if path not in used}
 
     @contextmanager
     def collecting_problems(self) -> Iterator[None]:
@@ -112,7 +108,7 @@ class Reader(ABC):
 
 
 class ImageFolderReader(Reader):
-    """Images with no labels."""
+    """This reader gives images with no labels."""
 
     def split_names(self) -> list[str]:
         return [WHOLE_SET]
@@ -122,5 +118,5 @@ class ImageFolderReader(Reader):
 
 
 def some(names: Sequence[object], most: int = 5) -> str:
-    """The first few of a long list, for a message."""
+    """Join the first few of a long list, for a message."""
     return ", ".join(map(str, names[:most])) + (", …" if len(names) > most else "")

@@ -33,16 +33,25 @@ def read_text(path: Path, limit: int = MAX_LABEL_BYTES) -> str:
         raise RcnnError(f"{path}: not UTF-8 text (at byte {error.start}); save it as UTF-8") from error
 
 
+def read_start(path: Path) -> str:
+    """Give enough of a file to tell its format by. Faults are left for whoever reads it in full."""
+    try:
+        with path.open("rb") as stream:
+            return stream.read(1 << 16).decode("utf-8-sig", "ignore").replace("\0", "")
+    except OSError:
+        return ""
+
+
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, with their numbers."""
     lines = enumerate(map(str.strip, read_text(path).splitlines()), start=1)
     return [(number, line) for number, line in lines if line]
 
 
-def read_xml(path: Path) -> Any:
+def read_xml(path: Path, limit: int = MAX_LABEL_BYTES) -> Any:
     """The root element. lxml refuses external entities, entity bombs and nesting deeper than 256."""
     try:
-        return etree.fromstring(read_bytes(path).lstrip(), etree.XMLParser(remove_comments=True))
+        return etree.fromstring(read_bytes(path, limit).lstrip(), etree.XMLParser(remove_comments=True))
     except etree.XMLSyntaxError as error:
         raise RcnnError(f"{path}: not well-formed XML ({error.msg})") from error
 

@@ -1,8 +1,9 @@
-"""PASCAL VOC annotations, as the devkit, LabelImg, CVAT, Roboflow and Label Studio lay them out.
+"""PASCAL VOC annotations, as the devkit, LabelImg, CVAT, Roboflow and Label Studio write them.
 
 VOC coordinates are 1-based and inclusive, so the lower of each pair is one more than ours.
 """
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,95 +11,89 @@ from typing import Any
 
 from lxml import etree
 
-from rcnn.data.reader import WHOLE_SET, Annotation, Entry, FileIndex, Reader, some, stated_path
-from rcnn.data.text import number, read_lines, read_xml
+from rcnn.data.inventory import stated_path
+from rcnn.data.per_image import PerImageReader
+from rcnn.data.reader import Annotation, Entry
+from rcnn.data.shapes import Box, centred_box, enclosing_box, turned_box
+from rcnn.data.text import number, read_start, read_xml
 from rcnn.errors import RcnnError
-from rcnn.files import find_files
 
 VOC_OFFSET = (1, 1, 0, 0)
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_CLASS_FLAG = re.compile(r"\s+(-1|0|1)$")
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
+_ROOT_TAG = re.compile(r"<annotation[\s>/]")
 
 
 def _zero_based(a: float, b: float) -> tuple[float, float]:
-    """Keeps a swapped pair swapped, and a stray click empty, for the data summary to count."""
+    """Shift one side. A swapped pair stays swapped, and a stray click empty, for the data summary to count."""
     return a - (a < b), b - (b < a)
 
 
-def _annotation(element: Any, where: str) -> Annotation:
-    name = (element.findtext("name") or "").strip()
+def _numbers(element: Any, tags: Iterable[str], where: str) -> list[float]:
+    texts = {child.tag: child.text for child in element}
+    return [number(texts.get(tag), f"{where}, {tag}") for tag in tags]
+
+
+def _rotation(attributes: Any, where: str) -> float:
+    """Read the degrees that CVAT records: as an element in VOC files, and as text in LabelMe's XML."""
+    for attribute in attributes:
+        if attribute.findtext("name") == "rotation":
+            return number(attribute.findtext("value"), f"{where}, rotation")
+    stated = re.search(r"\brotation=([^,\s]+)", attributes.text or "")
+    return number(stated[1], f"{where}, rotation") if stated else 0
+
+
+def _boxes(element: Any, where: str) -> list[Box]:
+    """Read an object's own boxes, or else enclose its rotated box or its outline."""
+    boxes: list[Box] = []
+    for child in element.iterchildren("bndbox"):
+        x1, y1, x2, y2 = _numbers(child, _CORNERS, where)
+        (x1, x2), (y1, y2) = _zero_based(x1, x2), _zero_based(y1, y2)
+        boxes.append((x1, y1, x2, y2))
+    if not boxes and (rotated := element.find("robndbox")) is not None:  # roLabelImg
+        *sides, radians = _numbers(rotated, ("cx", "cy", "w", "h", "angle"), where)
+        return [turned_box(centred_box(*sides), math.degrees(radians))]
+    if not boxes and (points := element.findall("polygon/pt")):  # LabelMe's XML
+        boxes = [enclosing_box([_numbers(point, "xy", where) for point in points])]
+    if not boxes:
+        raise RcnnError(f"{where}: an object has no bndbox")
+    for attributes in element.iterchildren("attributes"):
+        boxes = [turned_box(box, _rotation(attributes, where)) for box in boxes]
+    return boxes
+
+
+def _annotations(element: Any, where: str) -> list[Annotation]:
+    texts = {child.tag: (child.text or "").strip() for child in element}
+    name, difficult = texts.get("name"), texts.get("difficult", "").lower()
+    if texts.get("deleted") == "1":  # LabelMe's XML keeps what was erased
+        return []
     if not name:
         raise RcnnError(f"{where}: an object has no name")
-    x1, y1, x2, y2 = (number(element.findtext(f"bndbox/{key}"), f"{where}, {key}") for key in _CORNERS)
-    (x1, x2), (y1, y2) = _zero_based(x1, x2), _zero_based(y1, y2)
-    difficult = (element.findtext("difficult") or "").strip().lower()
     if difficult not in _FLAGS:
         raise RcnnError(f"{where}: difficult must be 0 or 1, not {difficult!r}")
-    return Annotation(name, (x1, y1, x2, y2), _FLAGS[difficult])
+    return [Annotation(name, box, _FLAGS[difficult]) for box in _boxes(element, where)]
 
 
-class VocReader(Reader):
-    """A split is a list in ImageSets/Main, or a subfolder."""
+class VocReader(PerImageReader):
+    """This reader reads an XML file for each image."""
 
-    def __init__(self, root: str | Path) -> None:
-        super().__init__(root)
-        years = [*self.root.glob("*/ImageSets"), *self.root.glob("VOCdevkit/*/ImageSets")]
-        if years and not (self.root / "ImageSets").exists():
-            if len(years) > 1:
-                raise RcnnError(f"{self.root} holds several data sets; name one: {some([y.parent for y in years])}")
-            self.root = years[0].parent
-        self._files = find_files(self.root, {".xml"})
-        self._lists = {path.stem: path for path in find_files(self.root / "ImageSets/Main", {".txt"})}
-        if not self._files and not self._lists:
-            raise RcnnError(f"{self.root} has no VOC annotations (.xml files); is it COCO or YOLO data?")
+    title, suffix = "VOC", ".xml"
 
-    def split_names(self) -> list[str]:
-        folders = {part for path in self._files for part in path.relative_to(self.root).parts[:-1]}
-        return [*(self._lists or sorted(folders - {"Annotations"})), WHOLE_SET]
+    @staticmethod
+    def looks_like_label(path: Path) -> bool:
+        return bool(_ROOT_TAG.search(read_start(path)))
 
-    def read(self, split: str) -> list[Entry]:
-        if split in self._lists:
-            return self._read_list(self._lists[split])
-        files = [path for path in self._files if split in (WHOLE_SET, *path.relative_to(self.root).parts)]
-        entries = list(self._read_files(files))
-        labelled = FileIndex(self.root, self._files)
-        if unlabelled := [path.name for path in self.image_paths if path.stem not in labelled]:
-            self.notes.append(f"{len(unlabelled)} images have no annotation file, and are left out: {some(unlabelled)}")
-        return entries
+    def stated_suffix(self, path: Path) -> str:
+        return stated_path((read_xml(path).findtext("filename") or "").strip()).suffix
 
-    def _read_list(self, listing: Path) -> list[Entry]:
-        annotations = FileIndex(self.root, self._files)
-        files, unlabelled = [], []
-        for line_number, line in read_lines(listing):
-            with self.collecting_problems():
-                forms = stated_path(line), stated_path(_CLASS_FLAG.sub("", line))
-                stems = [stem for form in forms for stem in (form.name, form.stem)]
-                stem = next((stem for stem in stems if stem in annotations or stem in self.images), None)
-                if stem is None:
-                    raise RcnnError(f"{listing}, line {line_number}: no image or annotation is called {line!r}")
-                if path := annotations.find(stem, forms[0].parts[:-1]):
-                    files.append(path)
-                else:
-                    unlabelled.append(Entry(stem, self.images.find(stem, forms[0].parts[:-1]), str(listing)))
-        if files:
-            self.problems += [f"{listing}: {entry.id} has no annotation file" for entry in unlabelled]
-        return list(self._read_files(files)) or unlabelled
-
-    def _read_files(self, files: list[Path]) -> Iterable[Entry]:
-        for path in files:
-            with self.collecting_problems():
-                yield self._read_file(path)
-
-    def _read_file(self, path: Path) -> Entry:
+    def read_label(self, path: Path, image: Path | None) -> Entry:
         document = read_xml(path)
         if document.tag != "annotation":
             raise RcnnError(f"{path}: not a VOC annotation (its root is <{document.tag}>, not <annotation>)")
-        suffix = stated_path((document.findtext("filename") or "").strip()).suffix
-        entry = Entry(path.stem, self.images.find(path.stem, path.relative_to(self.root).parts, suffix), str(path))
-        for element in document.iterfind("object"):
+        entry = Entry(path.stem, image, str(path))
+        for element in document.iter("object"):
             with self.collecting_problems():
-                entry.annotations.append(_annotation(element, f"{path}, line {element.sourceline}"))
+                entry.annotations += _annotations(element, f"{path}, line {element.sourceline}")
         sides = [(document.findtext(f"size/{side}") or "").strip() or "0" for side in ("width", "height")]
         width, height = (round(number(side, f"{path}, size")) for side in sides)
         entry.stated_size = (width, height) if width > 0 and height > 0 else None

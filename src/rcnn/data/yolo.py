@@ -1,130 +1,182 @@
-"""YOLO labels, as Ultralytics, Darknet, LabelImg, CVAT, Roboflow and Label Studio lay them out."""
+"""YOLO labels, as Ultralytics, Darknet, LabelImg, CVAT, Roboflow, Label Studio and makesense write them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
-from rcnn.data.images import find_images
-from rcnn.data.reader import WHOLE_SET, Annotation, Entry, Reader, some, stated_path
-from rcnn.data.text import number, read_lines, read_yaml
+from rcnn.data.images import UNREAD_SUFFIXES, find_images
+from rcnn.data.inventory import Inventory, stated_path
+from rcnn.data.layout import Split, union
+from rcnn.data.naming import role_of
+from rcnn.data.pairing import Sample
+from rcnn.data.per_image import PerImageReader
+from rcnn.data.reader import Annotation, Entry, some
+from rcnn.data.shapes import Box, centred_box, enclosing_box
+from rcnn.data.text import number, read_lines, read_start
+from rcnn.data.yolo_names import ClassNames, is_name_list
+from rcnn.data.yolo_yaml import Description, find_descriptions
 from rcnn.errors import RcnnError
-from rcnn.files import find_files
 
-NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
-
-
-@dataclass
-class _Description:
-    names: list[str] | dict[int, str] = field(default_factory=list)
-    path: str = ""
-    train: str | list[str] = ""
-    val: str | list[str] = ""
-    valid: str | list[str] = ""
-    test: str | list[str] = ""
-    kpt_shape: list[int] | None = None
+_LABEL_ROW = re.compile(r"^\s*\d+(\.0*)?([ \t,;]+[-+.\d]\S*?){4}", re.MULTILINE)
+_BACKGROUND_FOLDER = re.compile(r"(background|negative|empty)s?", re.IGNORECASE)
 
 
-def _label_file(image: Path) -> Path:
-    """In the `labels` twin of the nearest `images` folder, or beside the image."""
-    for folder in image.parents:
-        if folder.name == "images" and (folder.parent / "labels").is_dir():
-            return folder.parent / "labels" / image.relative_to(folder).with_suffix(".txt")
-    apart = image.parent / "labels" / f"{image.stem}.txt"
-    return apart if apart.exists() else image.with_suffix(".txt")
+def _has_key_points(values: Sequence[float]) -> bool:
+    """Tell a box that is followed by (x, y, visibility) triples from a polygon."""
+    flags = values[6::3]
+    if len(values) < 7 or (len(values) - 4) % 3 or not set(flags) <= {0, 1, 2}:
+        return False
+    if 2 in flags or len(values) % 2:
+        return True
+    # A polygon along the image's edge can have 0 and 1 in those places too.
+    x1, y1, x2, y2 = centred_box(*values[:4])
+    points = zip(values[4::3], values[5::3], flags, strict=True)
+    fits = min(x1, y1) > -0.01 and max(x2, y2) < 1.01
+    return fits and all(x1 <= x <= x2 and y1 <= y <= y2 if seen else x == y == 0 for x, y, seen in points)
 
 
-class YoloReader(Reader):
-    """A split is a key of the YAML file or, with no such file, a subfolder."""
+def _box(values: Sequence[float], where: str, *, key_points: bool) -> Box:
+    if len(values) == 5 and not (0 <= values[4] <= 1 or values[4].is_integer()):
+        raise RcnnError(f"{where}: {values[4]:g} is no confidence or track id; write a rotated box as its 4 corners")
+    if len(values) in (4, 5) or (key_points and len(values) > 5) or _has_key_points(values):
+        box = centred_box(*values[:4])
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        box = enclosing_box(list(zip(values[::2], values[1::2], strict=True)))
+    else:
+        raise RcnnError(f"{where}: expected a class and a box or polygon, found {len(values) + 1} numbers")
+    if max(map(abs, box)) > 2:
+        raise RcnnError(f"{where}: coordinates must be fractions of the image's size, not pixels")
+    return box
 
-    def __init__(self, root: str | Path) -> None:
-        super().__init__(root)
-        candidates = [self.root] if self.root.is_file() else sorted(self.root.glob("[!.]*.y*ml"))
-        self.root = self.root.parent if self.root.is_file() else self.root
-        found = {path: described for path in candidates if (described := read_yaml(path, _Description)).names}
-        if len(found) > 1:
-            raise RcnnError(f"{self.root} has several YAML files with names; name one: {some(list(found))}")
-        self._description = next(iter(found.values()), None) or self._list_of_names()
-        names = self._description.names
-        self._names = dict(sorted(names.items()) if isinstance(names, dict) else enumerate(names))
-        self.categories = {name: label for label, name in self._names.items()}
-        listed = {key: getattr(self._description, key) for key in ("train", "val", "valid", "test")}
-        self._splits = {key: value for key, value in listed.items() if value not in ("", "null", "~", [])}
 
-    def _list_of_names(self) -> _Description:
-        lists = [path for name in NAME_LISTS for pattern in (name, f"*/{name}") for path in self.root.glob(pattern)]
-        if not lists:
-            raise RcnnError(f"{self.root} has no class names: add data.yaml with `names`, or classes.txt")
-        return _Description([line for _, line in read_lines(lists[0])])
+def _outside_sample(image: Path) -> Sample:
+    """Label an image from outside the data folder as Ultralytics would: in the twin of `images`, or beside it."""
+    twins = [f.parent / "labels" / image.relative_to(f) for f in image.parents if f.name.lower() == "images"]
+    labels = [path.with_suffix(".txt") for path in (*twins, image.parent / "labels" / image.name, image)]
+    return Sample(image, next(filter(Path.is_file, labels), None))
 
-    def split_names(self) -> list[str]:
-        folders = {part for path in self.image_paths for part in path.relative_to(self.root).parts[:-1]}
-        present = [name for name in self._splits if name in ("train", "val") or self._locations(name)]
-        return [*(present or sorted(folders - {"images"})), WHOLE_SET]
 
-    def _locations(self, split: str) -> list[Path]:
-        """Empty if any is missing. `path` may be another machine's, and Roboflow writes a stray `../`."""
-        listed = self._splits[split]
-        locations = []
-        for place in map(stated_path, [listed] if isinstance(listed, str) else listed):
-            base = self.root / stated_path(self._description.path)
-            tails = [self.root.joinpath(*place.parts[skip:]) for skip in range(1, len(place.parts))]
-            locations.append(next(filter(Path.exists, [base / place, self.root / place, *tails]), None))
-        return [] if None in locations else [place for place in locations if place]
+class YoloReader(PerImageReader):
+    """This reader reads a text file for each image. An image with none, among labelled ones, is background."""
 
-    def _images_of(self, split: str) -> Iterable[Path]:
-        if split not in self._splits:
-            yield from (path for path in self.image_paths if split in (WHOLE_SET, *path.relative_to(self.root).parts))
-            return
-        if not self._locations(split):
-            raise RcnnError(f"{self.root}: the {split} split is said to be at {self._splits[split]}, which is missing")
-        for location in self._locations(split):
-            yield from find_images(location) if location.is_dir() else self._listed_images(location)
+    title, suffix = "YOLO", ".txt"
 
-    def _listed_images(self, listing: Path) -> Iterable[Path]:
-        for line_number, line in read_lines(listing):
-            stated = stated_path(line)
-            direct = listing.parent / stated
-            if image := direct if direct.is_file() else self.images.find(stated.stem, stated.parts, stated.suffix):
-                yield image
+    @staticmethod
+    def looks_like_label(path: Path) -> bool:
+        return bool(_LABEL_ROW.search(read_start(path)))
+
+    @classmethod
+    def recognises(cls, inventory: Inventory) -> bool:
+        paired = (path for path in inventory.having(".txt") if inventory.image_index.named(path.stem))
+        return any(map(cls.looks_like_label, paired))
+
+    def label_files(self) -> list[Path]:
+        return [path for path in super().label_files() if not is_name_list(path) or self.looks_like_label(path)]
+
+    @cached_property
+    def _descriptions(self) -> list[Description]:
+        return find_descriptions(self.inventory, self.named_file)
+
+    @cached_property
+    def _names(self) -> ClassNames:
+        return ClassNames(self.inventory, self._descriptions)
+
+    @cached_property
+    def whole_set(self) -> list[Sample]:
+        """A folder with no labels at all, such as Kaggle's `test` or Ultralytics' `runs`, is not background."""
+        samples = self.pairing.samples
+
+        def branch(image: Path) -> tuple[str, ...]:
+            folders = self.inventory.folders(image)
+            return (*folders[:1], *filter(role_of, folders))
+
+        labelled = {branch(sample.image) for sample in samples if sample.image and sample.label}
+
+        def is_background(image: Path) -> bool:
+            is_named_so = any(map(_BACKGROUND_FOLDER.fullmatch, self.inventory.folders(image)))
+            return image.suffix.lower() not in UNREAD_SUFFIXES and (branch(image) in labelled or is_named_so)
+
+        return [sample for sample in samples if sample.image and (sample.label or is_background(sample.image))]
+
+    def declared_splits(self) -> dict[str, Split]:
+        parts: dict[str, list[Split]] = {}
+        missing = {}
+        for description in self._descriptions:
+            for name, locations in description.locations(self.root).items():
+                for stated, found in locations.items():
+                    if found:
+                        parts.setdefault(name, []).append(partial(self._samples_at, found))
+                    else:
+                        missing[f"{description.file}: the {name} split is said to be at {stated}, which is missing"] = (
+                            name
+                        )
+        splits = {name: union(locations) for name, locations in parts.items()}
+        # Roboflow names splits that it did not write. But if labelled images are left over, a name was mistyped.
+        is_mistyped = bool(splits and missing and self.undeclared(splits))
+        for message, name in missing.items():
+            if is_mistyped or name in parts or (splits and role_of(name) == "train"):
+                fault = [Sample(None, None, fault=message)]
+                splits[name] = union([splits.get(name, list), fault.copy])
             else:
-                self.problems.append(f"{listing}, line {line_number}: there is no image {line}")
+                self.notes.append(message)
+        splits = {name: split for name, split in splits.items() if split()} or super().declared_splits()
+        if not self.whole_set and not any(sample.label for split in splits.values() for sample in split()):
+            labels = [self.inventory.short(path) for path in self.label_files()]
+            cause = f"no image has the name of a label file ({some(labels)})" if labels else "it has no .txt labels"
+            raise RcnnError(f"{self.root} cannot be read as YOLO data: {cause}")
+        return splits
+
+    def _samples_at(self, location: Path) -> list[Sample]:
+        if not location.is_dir():
+            return self.listed_in(location)
+        images = [path for path in find_images(location) if path not in self.inventory.derived_images]
+        samples = [self.sample_of.get(image) or _outside_sample(image) for image in images]
+        return [s for s in samples if s.label or (s.image and s.image.suffix.lower() not in UNREAD_SUFFIXES)]
+
+    def named_in(self, listing: Path, line: str) -> Sample | None:
+        sample = super().named_in(listing, line)
+        if sample and sample.image:
+            return sample
+        outside = listing.parent / stated_path(line)
+        return _outside_sample(outside) if outside.is_file() else None
+
+    def without_label(self, sample: Sample, listing: Path) -> Sample:
+        return sample
 
     def read(self, split: str) -> list[Entry]:
-        entries, label_files = [], set()
-        for image in self._images_of(split):
-            labels = _label_file(image)
-            entries.append(Entry(image.stem, image, str(labels), in_fractions=True))
-            if labels.exists():
-                label_files.add(labels)
-                with self.collecting_problems():
-                    entries[-1].annotations = list(self._annotations(labels))
-        if unlabelled := len(entries) - len(label_files):
-            self.notes.append(f"{split}: {unlabelled} images have no label file, and count as background")
-        folders = {path.parent for path in label_files} - {self.root}
-        files = sorted({path for folder in folders for path in find_files(folder, {".txt"})} - label_files)
-        if orphans := [path.name for path in files if path.stem not in self.images and path.name not in NAME_LISTS]:
-            self.notes.append(f"{split}: {len(orphans)} label files have no image, and are left out: {some(orphans)}")
+        names = self._names
+        entries = super().read(split)
+        self.categories |= names.categories()
+        if not names.files:
+            used = {annotation.name for entry in entries for annotation in entry.annotations} | set(self.categories)
+            self.categories = {name: int(name) for name in sorted(used, key=int)}
+            self.notes.append("the classes are called by their numbers; to name them, add classes.txt or data.yaml")
+        samples = self._splits[split]()
+        if background := [self.inventory.short(s.image) for s in samples if s.image and not s.label]:
+            count = len(background)
+            self.notes.append(
+                f"{split}: {count} images have no label file, and count as background: {some(background)}"
+            )
+        outside = [s.image.parent for s in samples if s.image and s.image not in self.sample_of]
+        if outside:
+            folders = some(list(dict.fromkeys(outside)))
+            self.notes.append(f"{split}: {len(outside)} images come from outside {self.root}: in {folders}")
         return entries
 
-    def _annotations(self, path: Path) -> Iterable[Annotation]:
+    def read_label(self, path: Path, image: Path | None) -> Entry:
+        entry = Entry((image or path).stem, image, str(path), in_fractions=True)
+        names = self._names.for_folder(path.parent, (image or path).parent)
         for line_number, line in read_lines(path):
             with self.collecting_problems():
-                yield self._annotation(line, f"{path}, line {line_number}")
+                where = f"{path}, line {line_number}"
+                label, *values = (number(word, where) for word in line.split())
+                box = _box(values, where, key_points=names.key_points)
+                entry.annotations.append(Annotation(names.name_of(label, where), box))
+        return entry
 
-    def _annotation(self, line: str, where: str) -> Annotation:
-        label, *values = (number(word, where) for word in line.split())
-        if label not in self._names:
-            raise RcnnError(f"{where}: class {label:g} has no name; there are {len(self._names)} names")
-        if len(values) in (4, 5) or (self._description.kpt_shape and len(values) > 5):
-            x, y, width, height = values[:4]  # a confidence or key points may follow
-            box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        elif len(values) >= 6 and len(values) % 2 == 0:
-            box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
-        else:
-            raise RcnnError(f"{where}: expected a class and a box or polygon, found {len(values) + 1} numbers")
-        if max(map(abs, box)) > 2:
-            raise RcnnError(f"{where}: coordinates must be fractions of the image's size, not pixels")
-        return Annotation(self._names[int(label)], box)
+    def reasons(self) -> dict[Path, str]:
+        return super().reasons() | dict.fromkeys(self._names.files, "")
 
 
 def yolo_line(label: int, box: Iterable[float], size: tuple[int, int]) -> str:

@@ -1,0 +1,4 @@
+root: ???
+reader:
+  _target_: rcnn.data.cvat.CvatReader
+  root: ${data.root}

@@ -1,0 +1,4 @@
+root: ???
+reader:
+  _target_: rcnn.data.labelme.LabelMeReader
+  root: ${data.root}

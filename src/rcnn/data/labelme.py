@@ -1,0 +1,73 @@
+"""LabelMe's own JSON files, which AnyLabeling and its kin also write."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import FiniteFloat
+
+from rcnn.data.inventory import stated_path
+from rcnn.data.per_image import PerImageReader
+from rcnn.data.reader import Annotation, Entry
+from rcnn.data.shapes import NOT_AN_AREA, Box, ellipse_box, enclosing_box
+from rcnn.data.text import read_json, read_start
+
+_LABELME_KEY = re.compile(r'"(shapes"\s*:\s*\[|image(Path|Data)"\s*:)')
+_NO_AREA = ("point", "points", "line", "linestrip")
+
+
+@dataclass
+class _Shape:
+    label: str | int
+    points: list[tuple[FiniteFloat, FiniteFloat]]
+    shape_type: str | None = "polygon"
+    group_id: int | str | None = None
+    difficult: bool | None = False
+
+
+@dataclass
+class _Document:
+    shapes: list[_Shape]
+    imagePath: str | None = None
+    imageWidth: int | None = None
+    imageHeight: int | None = None
+
+
+def _box(shape: _Shape) -> Box:
+    if shape.shape_type == "circle":  # its centre, and a point on its rim
+        radius = math.dist(shape.points[0], shape.points[-1])
+        return ellipse_box(*shape.points[0], radius, radius)
+    return enclosing_box(shape.points)
+
+
+class LabelMeReader(PerImageReader):
+    """This reader reads a JSON file for each image. Outlines with one label and one group are parts of one object."""
+
+    title, suffix = "LabelMe", ".json"
+
+    @staticmethod
+    def looks_like_label(path: Path) -> bool:
+        return bool(_LABELME_KEY.search(read_start(path)))
+
+    def stated_suffix(self, path: Path) -> str:
+        return stated_path(read_json(path, _Document).imagePath or "").suffix
+
+    def read_label(self, path: Path, image: Path | None) -> Entry:
+        document = read_json(path, _Document)
+        entry = Entry(path.stem, image, str(path))
+        if document.imageWidth and document.imageHeight:
+            entry.stated_size = document.imageWidth, document.imageHeight
+        objects: dict[object, list[_Shape]] = defaultdict(list)
+        for position, shape in enumerate(document.shapes):
+            if shape.shape_type in _NO_AREA or not shape.points:
+                entry.remarks.append(NOT_AN_AREA)
+            elif shape.group_id is None or shape.shape_type == "rectangle":
+                objects[position].append(shape)
+            else:
+                objects[shape.label, shape.group_id].append(shape)
+        for parts in objects.values():
+            corners = [corner for box in map(_box, parts) for corner in (box[:2], box[2:])]
+            entry.annotations.append(Annotation(str(parts[0].label), enclosing_box(corners), bool(parts[0].difficult)))
+        return entry
