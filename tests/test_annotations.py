@@ -245,7 +245,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 10}]\n" for
         ({"a.json": coco(categories=[])}, "names category 1"),
         ({"a.json": coco(categories=[{"id": 1, "name": "cat\0"}])}, "control characters"),
         ({"a.json": coco(annotations=[{"image_id": 1, "category_id": 1}])}, "annotations.0.bbox"),
-        ({"a.json": '{"info":' + "[" * 10**5}, "recursion limit"),
+        ({"a.json": '{"supercategory":' + "[" * 10**5}, "recursion limit"),
         ({"a.yaml": "names: " + "[" * 2000}, "nested too deeply"),
         ({"a.yaml": ALIASES + "names: *a11"}, "names"),
         ({"a.xml": "<annotation>" + "<a>" * 10**5}, "depth"),
@@ -258,7 +258,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 10}]\n" for
             "not well",
         ),
         ({"a.xml": XML + " " * (17 << 20)}, "limit of 16 MB"),
-        ({"a.xml": "<annotations><image/></annotations>"}, "not a VOC annotation"),
+        ({"a.xml": "<doc/>", "b.xml": XML}, "not a VOC annotation"),
     ],
 )
 def test_broken_files_and_those_past_a_limit_name_the_cause(tmp_path, files, cause):

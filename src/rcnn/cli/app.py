@@ -27,7 +27,7 @@ hydra_command = app.command(context_settings={"ignore_unknown_options": True})
 Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides and flags.", show_default=False)]
 DetectorPath = Annotated[Path, Argument(metavar="DETECTOR", help="A detector file, or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
-Format = Annotated[str | None, Option(help="voc, coco or yolo. Default: told from the files.")]
+Format = Annotated[str | None, Option(help="voc, coco, yolo, labelme or cvat. Default: told from the files.")]
 Proposals = Annotated[Path | None, Option(help="A .json or .npz of boxes by image stem, in place of the search.")]
 
 
@@ -147,13 +147,14 @@ def audit(
     against_split: Annotated[list[str] | None, Option(help="Repeatable. Default: all of it.")] = None,
     recall_images: Annotated[int, Option(min=0, help="Measure proposal recall on this many images.")] = 500,
     json: Annotated[Path | None, Option(help="Write the findings to this file.")] = None,
+    draw: Annotated[Path | None, Option(help="Draw some of the images with their labels into this folder.")] = None,
     format: Format = None,
 ) -> None:
     """Look at a data set before training: counts, sizes, problems, proposal recall and duplicates."""
     with _starting():
         from rcnn.cli.audit import audit
 
-    audit(data, format, split or [], against, against_split or [], recall_images, json)
+    audit(data, format, split or [], against, against_split or [], recall_images, json, draw)
 
 
 @app.command()

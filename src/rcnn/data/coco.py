@@ -15,7 +15,7 @@ from rcnn.data.text import read_json, read_start
 Xywh = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 _FLICKR_PHOTO = re.compile(r"/(\d+)_[^/]*$")
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "labels_", "image_info_")
-_COCO_KEY = re.compile(r'"(file_name|category_id|supercategory)"\s*:|"images"\s*:\s*\[')
+_COCO_KEY = re.compile(r'"(file_name|category_id|supercategory)"\s*:')
 
 
 @dataclass(slots=True)

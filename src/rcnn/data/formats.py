@@ -89,7 +89,7 @@ def _fullest_format(readers: dict[str, Reader]) -> str:
         with reader.collecting_problems():
             datasets[name] = load_dataset(reader, [WHOLE_SET], images=False, strict=False)
             labelled = sum(1 for record in datasets[name].splits[WHOLE_SET] if record.path and len(record.labels))
-            ranks[name] = labelled, len(set(map(role_of, reader.split_names()))), len(datasets[name].splits[WHOLE_SET])
+            ranks[name] = labelled, len(set(map(role_of, reader.split_names())))
     chosen = max(readers, key=lambda name: ranks.get(name, ()))
     for name, dataset in datasets.items():
         if differing := _differing_images(datasets[chosen], dataset):

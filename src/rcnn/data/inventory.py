@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -123,7 +124,8 @@ class FileIndex:
         def likeness(path: Path) -> tuple[int, int, bool, bool, int]:
             wanted = set(place_of((*inventory.folders(source), *hints, *stated_folders)))
             place = set(inventory.place(path))
-            same_ending = os.path.commonprefix([inventory.folders(path)[::-1], stated_folders[::-1]])
+            outwards = zip(reversed(inventory.folders(path)), reversed(stated_folders), strict=False)
+            same_ending = list(takewhile(lambda names: names[0] == names[1], outwards))
             same_suffix = path.suffix.lower() == stated.suffix.lower()
             return len(same_ending), len(place & wanted), same_suffix, path == source.parent / stated, -len(place)
 

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar
 
@@ -19,7 +20,7 @@ Split = Callable[[], list[Sample]]
 """A split is listed only when it is needed: VOC has 80 lists, and one COCO file can be 450 MB."""
 
 _CLASS_FLAG = re.compile(r"\s+(-1|0|1)$")  # the second column of VOC's lists for one class
-_NOT_LABELS = re.compile(r"(readme|licen[cs]e|requirements|labelmap|class_names|classes)\b.*", re.IGNORECASE)
+_NOT_LABELS = re.compile(r"(readme|licen[cs]e|requirements|labelmap|class_names|classes|notes)\b.*", re.IGNORECASE)
 
 
 def union(splits: Sequence[Split]) -> Split:
@@ -29,12 +30,11 @@ def union(splits: Sequence[Split]) -> Split:
 def splits_by_folder(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     """Make a split of each folder name. A sample has one role at most, so `test/train/` is not for training."""
     paths = {sample.folders for sample in samples}
-    around_all = set.intersection(*map(set, paths)) if paths else set()
+    around_all = list(takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False)))
 
     @cache
     def names(folders: tuple[str, ...]) -> list[str]:
-        roles = [name for name in folders if role_of(name)]
-        roles = [name for name in roles if is_plain_role(name) and name not in around_all] or roles
+        roles = [*filter(is_plain_role, folders[len(around_all) :]), *filter(role_of, folders)]
         return list(dict.fromkeys(name for name in folders if telling_words(name) and not role_of(name))) + roles[:1]
 
     splits = defaultdict(list)
@@ -131,9 +131,9 @@ class LayoutReader(Reader):
         for role in ROLES:
             if len(names := names_for(role, splits)) > 1:  # such as the batches `train1` and `train2`
                 splits[role] = union([splits[name] for name in names])
-        if any(map(is_plain_role, splits)) and not {"train", "trainval"} & set(map(role_of, splits)):
-            if remainder := self.undeclared(splits):  # only the held-out images were given a name
-                splits["train"] = remainder.copy
+        names_only_held_out = any(map(is_plain_role, splits)) and {"train", "trainval"}.isdisjoint(map(role_of, splits))
+        if names_only_held_out and (remainder := self.undeclared(splits)):
+            splits["train"] = remainder.copy
         return splits | {WHOLE_SET: lambda: self.whole_set}
 
     def listable(self) -> Iterable[Sample]:

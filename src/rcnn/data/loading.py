@@ -48,6 +48,8 @@ class _Cleaner:
     def __init__(self, classes: Sequence[str]) -> None:
         self.labels = {class_key(name): label for label, name in enumerate(classes)}
         self.repairs: dict[str, list[str | int]] = defaultdict(list)
+        self._box_count = 0
+        self._misplaced: list[str] = []
 
     def record(self, entry: Entry, facts: _ImageFacts) -> Record:
         annotations = [annotation for annotation in entry.annotations if class_key(annotation.name) in self.labels]
@@ -72,6 +74,10 @@ class _Cleaner:
         }.items():
             self.repairs[repair] += [entry.id] * affected.sum()
 
+        is_far_out = (abs(clipped - ordered) > 0.05 * max(facts.size)).any(axis=(1, 2))
+        self._misplaced += [entry.origin] * (is_far_out | ~kept).sum()
+        self._box_count += len(annotations)
+
         annotations = [annotation for annotation, keep in zip(annotations, kept, strict=True) if keep]
         areas = zip(annotations, sides[kept].prod(axis=1), strict=True)
         return Record(
@@ -86,6 +92,15 @@ class _Cleaner:
             digest=facts.digest,
             photo_id=entry.photo_id,
         )
+
+    def problems(self) -> list[str]:
+        """A few bad boxes are slips, and are repaired. If most are bad, the numbers mean something else."""
+        if len(self._misplaced) < max(self._box_count / 2, 10):
+            return []
+        return [
+            f"{len(self._misplaced)} of {self._box_count} boxes have no area or reach far outside their image, as in "
+            f"{self._misplaced[0]}. Are they in this format's units and order, and were the images resized?"
+        ]
 
     def notes(self) -> list[str]:
         repairs = ((repair, ids) for repair, ids in self.repairs.items() if ids)
@@ -201,7 +216,7 @@ def load_dataset(
                 reader.problems.append(str(facts))
             else:
                 records[split].append(cleaner.record(entry, facts))
-    reader.problems = list(dict.fromkeys(reader.problems))
+    reader.problems = list(dict.fromkeys(reader.problems + cleaner.problems()))
     if strict:
         refuse(reader.problems, str(reader.root))
 

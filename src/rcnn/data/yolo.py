@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -69,7 +70,8 @@ class YoloReader(PerImageReader):
     @classmethod
     def recognises(cls, inventory: Inventory) -> bool:
         paired = (path for path in inventory.having(".txt") if inventory.image_index.named(path.stem))
-        return any(map(cls.looks_like_label, paired))
+        has_names = any(map(is_name_list, inventory.having(".txt", ".names", ".labels")))
+        return any(has_names or cls.looks_like_label(path) for path in paired)
 
     def label_files(self) -> list[Path]:
         return [path for path in super().label_files() if not is_name_list(path) or self.looks_like_label(path)]
@@ -152,20 +154,32 @@ class YoloReader(PerImageReader):
             used = {annotation.name for entry in entries for annotation in entry.annotations} | set(self.categories)
             self.categories = {name: int(name) for name in sorted(used, key=int)}
             self.notes.append("the classes are called by their numbers; to name them, add classes.txt or data.yaml")
-        samples = self._splits[split]()
-        if background := [self.inventory.short(s.image) for s in samples if s.image and not s.label]:
-            count = len(background)
-            self.notes.append(
-                f"{split}: {count} images have no label file, and count as background: {some(background)}"
-            )
-        outside = [s.image.parent for s in samples if s.image and s.image not in self.sample_of]
-        if outside:
-            folders = some(list(dict.fromkeys(outside)))
-            self.notes.append(f"{split}: {len(outside)} images come from outside {self.root}: in {folders}")
+        self._report(split, self._splits[split]())
         return entries
 
+    def _report(self, split: str, samples: Sequence[Sample]) -> None:
+        if background := [sample.image for sample in samples if sample.image and not sample.label]:
+            named = some([self.inventory.short(image) for image in background[:6]])
+            unlabelled = f"{split}: {len(background)} images have no label file"
+            orphans = [sample.label for sample in self.pairing.samples if sample.label and not sample.image]
+            if len(samples) / 2 < len(background) <= 2 * len(orphans):  # most of a split is not background by design
+                self.problems.append(
+                    f"{unlabelled} ({named}), and {len(orphans)} label files have no image ({some(orphans)}); "
+                    "give each label file its image's name"
+                )
+            else:
+                self.notes.append(f"{unlabelled}, and count as background: {named}")
+        if outside := [
+            sample.image.parent for sample in samples if sample.image and sample.image not in self.sample_of
+        ]:
+            folders = some(list(dict.fromkeys(outside)))
+            self.notes.append(f"{split}: {len(outside)} images come from outside {self.root}: in {folders}")
+
+    def entry(self, sample: Sample) -> Entry:
+        return replace(super().entry(sample), in_fractions=True)
+
     def read_label(self, path: Path, image: Path | None) -> Entry:
-        entry = Entry((image or path).stem, image, str(path), in_fractions=True)
+        entry = Entry((image or path).stem, image, str(path))
         names = self._names.for_folder(path.parent, (image or path).parent)
         for line_number, line in read_lines(path):
             with self.collecting_problems():
