@@ -184,6 +184,13 @@ READ = {
         {"images/train/a.jpg": TRAIN, "images/val/b.jpg": VAL, "images/test/c.jpg": TEST},
         "batch0.jpg",
     ),
+    "a YAML file with old paths and old line ends": (
+        yolo("images/train/a")
+        | yolo("images/val/b")
+        | {"d.yaml": "train: train/images\rval: val/images\rnames: [cat]"},
+        {"images/train/a.jpg": TRAIN, "images/val/b.jpg": TEST},
+        "train/images",
+    ),
     "Darknet lists from another machine": (
         pair("Images/a.jpg", "Labels/a.txt", ROW_0)
         | pair("Images/b.avif", "Labels/B.txt", ROW_0)
@@ -283,6 +290,7 @@ REFUSED = {
         "10 of 10 boxes",
     ),
     "a labelled HEIC photo": (voc("a") | {"b.heic": "x", "b.xml": xml()}, "b.heic", "convert"),
+    "an emptied table": ({"a.jpg": IMAGE, "train.json": coco("a.jpg"), "test.json": ""}, "test.json: Invalid JSON"),
     "CVAT for video": ({"annotations.xml": "<annotations><track/></annotations>"}, "CVAT for images"),
     "another format": ({"a.jpg": IMAGE, "_annotations.csv": "a.jpg,cat"}, "_annotations.csv", "Export them as COCO"),
     "an archive in a folder": ({"export.zip": "PK"}, "Unzip export.zip"),

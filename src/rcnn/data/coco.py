@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import FiniteFloat
 
 from rcnn.data.inventory import stated_path
+from rcnn.data.naming import is_plain_role
 from rcnn.data.reader import Annotation, Entry
 from rcnn.data.shapes import turned_box
 from rcnn.data.tables import Row, Table, TableReader
@@ -30,7 +31,7 @@ class _Image:
 @dataclass(slots=True)
 class _CvatAttributes:
     occluded: object = None
-    rotation: FiniteFloat = 0
+    rotation: FiniteFloat | None = None
 
 
 @dataclass(slots=True)
@@ -88,7 +89,7 @@ def _add_object(entry: Entry, name: str, annotation: _Annotation) -> None:
     box, crowd = (x, y, x + width, y + height), bool(annotation.iscrowd)
     if isinstance(cvat := annotation.attributes, _CvatAttributes):
         if not crowd:
-            box = turned_box(box, cvat.rotation)
+            box = turned_box(box, cvat.rotation or 0)
         elif cvat.occluded is not None:  # CVAT has no crowds: it sets `iscrowd` on whatever was drawn as a mask
             crowd = False
             entry.remarks.append("masks that CVAT marked as crowds are read as single objects")
@@ -103,7 +104,9 @@ class CocoReader(TableReader):
     @staticmethod
     def looks_like_table(path: Path) -> bool:
         start = read_start(path).lstrip()
-        return start.startswith("{") and bool(_COCO_KEY.search(start))
+        if not start:  # an empty file with a table's name is a damaged table
+            return path.name.startswith(("instances_", "_annotations")) or is_plain_role(path.stem)
+        return not start.startswith("[") and bool(_COCO_KEY.search(start))  # a list holds results, not labels
 
     def find_tables(self) -> list[Path]:
         tables = super().find_tables()

@@ -36,8 +36,8 @@ def read_text(path: Path, limit: int = MAX_LABEL_BYTES) -> str:
 def read_start(path: Path) -> str:
     """Give enough of a file to tell its format by. Faults are left for whoever reads it in full."""
     try:
-        with path.open("rb") as stream:
-            return stream.read(1 << 16).decode("utf-8-sig", "ignore").replace("\0", "")
+        with path.open(encoding="utf-8-sig", errors="ignore") as stream:
+            return stream.read(1 << 16).replace("\0", "")  # so that the ASCII in UTF-16 shows
     except OSError:
         return ""
 

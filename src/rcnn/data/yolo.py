@@ -126,7 +126,7 @@ class YoloReader(PerImageReader):
         if not self.whole_set and not any(sample.label for split in splits.values() for sample in split()):
             labels = [self.inventory.short(path) for path in self.label_files()]
             cause = f"no image has the name of a label file ({some(labels)})" if labels else "it has no .txt labels"
-            raise RcnnError(f"{self.root} cannot be read as YOLO data: {cause}")
+            raise RcnnError(f"{self.root} is not YOLO data: {cause}. Export the images with YOLO, COCO or VOC labels")
         return splits
 
     def _samples_at(self, location: Path) -> list[Sample]:

@@ -71,7 +71,9 @@ class Description:
         if literal and not (relative := Path(os.path.relpath(literal, root))).is_relative_to(".."):
             return root / relative
         parts = [part for part in (self.base / place).parts if part not in ("..", "/")]
-        for skipped in range(len(parts)):
+        # An ending keeps the split's name: `train/images` is not the `images` that holds every split.
+        last = max((position for position, part in enumerate(parts) if is_plain_role(part)), default=len(parts) - 1)
+        for skipped in range(last + 1):
             for folder in (self.file.parent, root):
                 if found := _ignoring_case(folder, parts[skipped:]):
                     return found
