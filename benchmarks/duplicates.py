@@ -95,12 +95,12 @@ def speed(images: int = 50_000) -> None:
     )
 
 
-def write_scenes(folder: Path, count: int, kinds: list[str]) -> None:
+def write_scenes(folder: Path, count: int, kinds: list[str], seed: int) -> None:
     """A flat folder of generated scenes, each with a copy of each of `kinds` under an unrelated name."""
     rng = np.random.default_rng(0)
     folder.mkdir()
     for n in range(count):
-        pixels, objects = draw_scene(np.random.default_rng([9, n]))
+        pixels, objects = draw_scene(np.random.default_rng([seed, n]))
         mirrored = [Annotation(name, [WIDTH - x2, y1, WIDTH - x1, y2]) for name, (x1, y1, x2, y2), *_ in objects]
         original = Image.fromarray(pixels)
         copies = [(ALTERATIONS[kind](original), mirrored if kind == "mirrored" else objects) for kind in kinds]
@@ -110,22 +110,30 @@ def write_scenes(folder: Path, count: int, kinds: list[str]) -> None:
             path.with_suffix(".xml").write_bytes(voc_xml(path.name, (WIDTH, HEIGHT), labels))
 
 
+def run_for_map(result: Path, *arguments: object) -> float:
+    with suppress(SystemExit):
+        rcnn(list(map(str, arguments)))
+    return json.loads(result.read_text())["map"]
+
+
 @app.command()
 def scores(scenes: int = 60, seeds: int = 3) -> None:
-    """Train briefly on generated scenes, with no copies and with three of each, over several seeds of the split."""
+    """Train briefly on generated scenes, with no copies and with three of each. Score new scenes for the truth."""
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        write_scenes(folder / "new", scenes, [], seed=10)
         for name, kinds in {"none": [], "three": ["mirrored", "darker", "brighter"]}.items():
-            data, maps = Path(folder, name), []
-            write_scenes(data, scenes, kinds)
+            write_scenes(folder / name, scenes, kinds, seed=9)
             for seed in range(seeds):
-                run = Path(folder, f"{name}-{seed}")
-                places = f"data.root={data}", f"run_dir={run}", f"cache_dir={folder}/cache"
-                with suppress(SystemExit):
-                    rcnn(["train", "data=voc", *places, f"data.split_seed={seed}", *QUICK])
-                maps.append(json.loads((run / "metrics.json").read_text())["map"])
-            rows.append([name, *maps, float(np.mean(maps))])
-    print_table(["copies", *(f"mAP, seed {seed}" for seed in range(seeds)), "mean"], rows)
+                run = folder / f"{name}-{seed}"
+                settings = f"data.root={folder / name}", f"run_dir={run}", f"cache_dir={folder}/cache", *QUICK
+                own = run_for_map(run / "metrics.json", "train", "data=voc", f"data.split_seed={seed}", *settings)
+                new = run / "new.json"
+                rows.append(
+                    [name, seed, own, run_for_map(new, "evaluate", run, "--data", folder / "new", "--json", new)]
+                )
+    print_table(["copies", "split seed", "the run's mAP", "mAP on new scenes"], rows)
 
 
 if __name__ == "__main__":
