@@ -45,15 +45,6 @@ def atomic(path: Path) -> Iterator[Path]:
         raise RcnnError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def may_replace(path: Path, is_ours: Callable[[bytes], bool]) -> bool:
-    """Whether `path` is free, empty, or an earlier output: one whose first 64 bytes pass `is_ours`."""
-    if not path.is_file():
-        return not path.exists()
-    with path.open("rb") as stream:
-        start = stream.read(64).replace(b"\r\n", b"\n")
-    return not start or is_ours(start)
-
-
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)

@@ -27,13 +27,13 @@ class ScoredImages:
             """A fault in a split that is only searched must not stop the scoring, so each gets its own reader."""
             return load_dataset(open_reader(), [split], check_sizes=False, strict=False).splits[split]
 
-        self._search, self._origins = search, self._find_origins()
+        self._search, self._origins = search, self._find_origins(open_reader())
         self.images = images or (run.images_by_id(self._origins, search) if self._origins else {})
 
-    def _find_origins(self) -> dict[str, str]:
+    def _find_origins(self, reader: Reader) -> dict[str, str]:
         """The split that each role would come from, were the run repeated on this data."""
         try:
-            train, val, test = choose_splits(self._reader, *self._run.split_names)
+            train, val, test = choose_splits(reader, *self._run.split_names)
         except RcnnError:
             return {}
         return {"train": train, "val": val or train, "test": test or train}
