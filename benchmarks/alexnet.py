@@ -1,6 +1,5 @@
 """The paper's per-crop AlexNet, file to boxes, in float32 and int8, against the textbook pipeline on as many boxes."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def main(data: Path, split: str = "minival", images: int = 3) -> None:
     counts = {path: min(len(textbook.propose(path)[1]), len(detectors["int8"].prepare(path)[1])) for path in paths}
 
     def detect(detector, path):
-        detector.search = replace(detector.search, limit=counts[path])
+        detector.proposer.limit = counts[path]
         return detector(path)
 
     contenders = {name: partial(detect, detector) for name, detector in detectors.items()}

@@ -21,12 +21,12 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from rcnn.boxes import mirror
 from rcnn.data.formats import open_data
 from rcnn.data.images import load_image
+from rcnn.data.labels import targets
 from rcnn.data.loading import load_dataset
 from rcnn.evaluation.scores import score
 from rcnn.evaluation.voc import Results
-from rcnn.model.postprocess import as_arrays
+from rcnn.regions import as_arrays
 from rcnn.reports.tables import print_ap
-from rcnn.training.labels import targets
 
 
 def build(class_count: int, size: tuple[int, int]) -> FasterRCNN:

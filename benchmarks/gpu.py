@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import cv2
@@ -21,9 +20,9 @@ from rcnn import Detector
 from rcnn.data.demo import draw_scene
 from rcnn.data.images import find_images, load_image
 from rcnn.model.backbone import Architecture
-from rcnn.model.encoder import Encoding, build_encoder
-from rcnn.model.linear import LinearModels
-from rcnn.model.postprocess import Postprocess
+from rcnn.model.encoder import CropEncoder, Encoding
+from rcnn.model.stages import Calibrate, Encode, Regress, Score
+from rcnn.model.suppression import Suppress, Suppression
 from rcnn.model.zoo import build_backbone
 from rcnn.proposals.selective import SelectiveSearch
 from rcnn.reports.tables import print_table
@@ -33,14 +32,16 @@ TOP = 20
 
 def untrained_paper_detector(proposals: int) -> Detector:
     torch.manual_seed(0)
-    encoder = build_encoder(build_backbone(Architecture("alexnet"), "random"), Encoding(mean=(120, 115, 105)))
+    encoder = CropEncoder(build_backbone(Architecture("alexnet"), "random"), Encoding(mean=(120, 115, 105)))
     for parameter in encoder.parameters():
         if parameter.ndim > 1:
             torch.nn.init.kaiming_normal_(parameter)  # or the signal fades, and every region scores alike
-    linear = LinearModels(20, "fc7", 4096, 9216, softmax=False)
-    linear.score_weight.normal_(std=0.005), linear.box_weight.normal_(std=0.0003)
+    score, regress = Score(20, 4096), Regress(20, 9216)
+    score.weight.normal_(std=0.005)
+    regress.weight.normal_(std=0.0003)
+    stages = [Encode("fc7"), score, regress, Suppress(Suppression()), Calibrate(20)]
     search = SelectiveSearch(size=500, fixed_width=True, min_size=20, limit=proposals)
-    return Detector(list(map(str, range(20))), list(range(20)), search, encoder, linear, Postprocess())
+    return Detector(encoder, search, stages, list(map(str, range(20))))
 
 
 def generated_images(folder: Path, count: int) -> list[Path]:
@@ -59,6 +60,7 @@ def agreement(expected, found) -> float:
     return (same & (torch.cdist(best["boxes"], found["boxes"], p=torch.inf) < 1.5)).any(dim=1).float().mean().item()
 
 
+@torch.no_grad()
 def stage_seconds(detector: Detector, paths: list[Path]) -> dict[str, float]:
     totals = defaultdict(float)
 
@@ -69,12 +71,11 @@ def stage_seconds(detector: Detector, paths: list[Path]) -> dict[str, float]:
         return result
 
     for path in paths:
-        pixels = stage("read", load_image, path)
-        boxes, size = stage("propose", detector.propose, pixels), pixels.shape[1::-1]
-        source = stage("source", torch.no_grad()(detector.encoder.source), pixels)
-        encode = partial(detector.encoder.encode, source, image_size=size, layer=detector.linear.layer)
-        features = stage("warp and encode", encode, boxes)
-        stage("score, refine, suppress", detector.detect, boxes, features, size, encode)
+        image = torch.from_numpy(stage("read", load_image, path)).to(detector.device)
+        maps = stage("maps", detector.encoder, image)
+        regions = stage("propose", detector.proposer, image, maps)
+        for part in detector.stages:
+            regions = stage(part.kind, part, regions, maps, detector.encoder)
     return totals
 
 
@@ -97,7 +98,7 @@ def main(
             shares[precision] = np.mean(list(map(agreement, expected, model.to(device)(paths[:2], 0))))
             print(f"precision={precision}: {shares[precision]:.0%} of the CPU's top {TOP} detections are found")
         print_table(["stage", "seconds an image"], stage_seconds(model, paths).items())
-        rate, boxes = len(paths) / timed(model, paths)[0], len(model.prepare(paths[0])[1])
+        rate, boxes = len(paths) / timed(model, paths)[0], len(model.propose(paths[0])[1])
         print(f"{rate:.1f} images a second on {device}, file to boxes, with {boxes} proposals")
     sys.exit(0 if shares["float32"] >= 0.9 else "the device disagrees with the CPU")
 

@@ -1,17 +1,21 @@
-"""Mining and fitting the SVMs of the run that the overrides give, against the released code's schedule."""
+"""Mining and fitting the SVMs of the run that the overrides give, with both solvers and by the released schedule."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 import typer
 from common import print_ratio, timed
 from sklearn.svm import LinearSVC
 
+from rcnn.cache.entries import Cache
+from rcnn.cache.sources import Sources
 from rcnn.cli.launch import compose
 from rcnn.cli.train import run
-from rcnn.model.quantise import unpack
-from rcnn.training import svm
-from rcnn.training.stages import CachedTrainingImages
+from rcnn.model.packing import unpack
+from rcnn.pipeline.encoding import STORES
+from rcnn.pipeline.linear import CachedTrainingImages
+from rcnn.solvers import hinge, svm
 
 
 def original_schedule(images, class_count: int, settings) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,12 +50,17 @@ def objective(images, weight: torch.Tensor, bias: torch.Tensor, settings) -> flo
 
 
 def main(overrides: list[str]) -> None:
-    experiment = run(compose(overrides))
-    images, settings = CachedTrainingImages(experiment), experiment.svm
+    config = compose(overrides)
+    finished, settings = run(config), config.svm
+    (encode, *_), encoder, dataset = finished.detector.stages, finished.detector.encoder, finished.dataset
+    sources = Sources(Cache(config.cache_dir), encoder)
+    store = STORES[type(encoder)](sources, finished.proposals, encode.layer, config.bbox.min_iou)
+    images = CachedTrainingImages(store, dataset.splits["train"], len(dataset.classes), settings.negative_iou)
     fits = {
-        "rcnn": timed(svm.fit_svms, images, images.class_count, settings, lambda progress: None),
-        "the original": timed(original_schedule, images, images.class_count, settings),
+        solver: timed(svm.fit_svms, images, images.class_count, replace(settings, solver=solver), lambda progress: None)
+        for solver in hinge.SOLVERS
     }
+    fits["the original"] = timed(original_schedule, images, images.class_count, settings)
     for name, (_, model) in fits.items():
         print(f"{name}: objective {objective(images, *model, settings):.3f}")
     print_ratio({name: seconds for name, (seconds, _) in fits.items()})

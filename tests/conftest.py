@@ -1,7 +1,8 @@
 import os
 
 import pytest
-from helpers import train
+from blocks import write_blocks
+from helpers import OWN_CONFIGS, train
 from hypothesis import settings
 
 from rcnn import Detector
@@ -38,6 +39,17 @@ def run_dir(cache_dir, tmp_path_factory):
 def shapes(run_dir, cache_dir):
     """The VOC folder that `run_dir` was trained on."""
     return cache_dir / "data/shapes-21-9"
+
+
+@pytest.fixture(scope="session")
+def blocks(tmp_path_factory):
+    return write_blocks(tmp_path_factory.mktemp("blocks"), train=40, valid=8, test=12)
+
+
+@pytest.fixture(scope="session")
+def learns(blocks):
+    """The overrides of a run that learns the blocks."""
+    return [OWN_CONFIGS, "+budget=blocks", f"data.root={blocks}"]
 
 
 @pytest.fixture(scope="session")

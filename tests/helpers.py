@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import yaml
 from PIL import Image
+from torchvision.ops import box_convert
 
+from rcnn import Detector
 from rcnn.cli.app import main
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
@@ -19,21 +21,10 @@ DATA = Path(os.environ.get("RCNN_TEST_DATA", REPO.parent / "shared/data"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="no real data; point RCNN_TEST_DATA at it")
 
 RCNN = [sys.executable, "-m", "rcnn"]
-# A run of a few seconds that still learns something.
-QUICK = [
-    "backbone.crop_size=32",
-    "backbone.stages=[2]",
-    "backbone.head_width=64",
-    "proposals.size=128",
-    "proposals.limit=60",
-    "finetune.steps=12",
-    "finetune.warmup=2",
-    "finetune.val_batches=1",
-    "finetune.checkpoint_every=3",
-    "svm.c=0.03",
-    "report.pictures=1",
-    "trainer.accelerator=cpu",
-]
+SPY = [sys.executable, str(REPO / "tests/spy.py")]
+OWN_CONFIGS = f"hydra.searchpath=['file://{REPO}/tests/conf']"
+QUICK = [OWN_CONFIGS, "+budget=quick"]
+SMALL_BACKBONE = ["backbone.crop_size=32", "backbone.stages=[2]", "backbone.head_width=64"]
 TINY = [*QUICK, "data.reader.train=21", "data.reader.test=9"]
 
 
@@ -51,6 +42,18 @@ def train(run_dir, *overrides, base=TINY):
 
 def metrics(run_dir):
     return json.loads((run_dir / "metrics.json").read_text())
+
+
+def assert_saved_as_scored(run_dir, data, **loading):
+    """The detector file gives each test image the detections in the run's results."""
+    detector, scored = Detector.load(run_dir, **loading), json.loads((run_dir / "results/coco.json").read_text())
+    for image in load_dataset(open_data(data), ["test"]).splits["test"]:
+        found, rows = detector(image.file, min_score=0), [row for row in scored if row["image_id"] == image.id]
+        assert rows and [detector.category_ids[n] for n in found["labels"]] == [row["category_id"] for row in rows]
+        np.testing.assert_allclose(found["scores"], [row["score"] for row in rows], atol=1e-5)
+        np.testing.assert_allclose(
+            box_convert(found["boxes"], "xyxy", "xywh"), [row["bbox"] for row in rows], atol=0.01
+        )
 
 
 def cached(cache_dir, *kinds):

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
+from rcnn import ranks
+from rcnn.cache.entries import Cache
 from rcnn.cli.app import main
-from rcnn.training import ranks
-from rcnn.training.cache import Cache
-from rcnn.training.module import RegionClassifier
+from rcnn.finetune.module import RegionClassifier
 
 write, training_step = Cache.write, RegionClassifier.training_step
 

@@ -6,26 +6,36 @@ import torchvision
 from helpers import DATA, needs_data, write
 
 from rcnn import RcnnError
+from rcnn.cache.entries import Cache
+from rcnn.cache.sources import Sources
+from rcnn.cli.launch import compose
+from rcnn.data.formats import open_data
 from rcnn.data.images import load_image
+from rcnn.data.labels import training_regions
+from rcnn.data.splits import Splits, load_splits
+from rcnn.finetune.datamodules import RegionDataModule
 from rcnn.model.backbone import Architecture
-from rcnn.model.encoder import Encoding, build_encoder
+from rcnn.model.encoder import Encoding
 from rcnn.model.receptive_field import receptive_field
 from rcnn.model.warp import Warp
 from rcnn.model.zoo import build_backbone
+from rcnn.pipeline.encoding import ENCODERS
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
 
 
 def encoder_of(backbone, regions="crop", image_size=1024):
-    return build_encoder(
-        backbone, Encoding(regions, Warp(padding=0), image_size, tuple(255 * m for m in backbone.mean))
-    )
+    return ENCODERS[regions](backbone, Encoding(tuple(255 * m for m in backbone.mean), Warp(padding=0), image_size))
+
+
+def source_of(encoder, image):
+    return encoder(torch.from_numpy(image))[encoder.source]
 
 
 @torch.no_grad()
 def fc7_of_whole(encoder, image):
     size = image.shape[1::-1]
-    return encoder(encoder.pool5_of(encoder.source(image), torch.tensor([[0.0, 0, *size]]), size))
+    return encoder.head(encoder.pool5_of(source_of(encoder, image), torch.tensor([[0.0, 0, *size]]), size))
 
 
 def test_alexnet_from_a_file_is_torchvisions_in_both_modes(tmp_path):
@@ -68,7 +78,7 @@ def test_timm_families_give_features_in_both_modes(name, stages, regions):
     backbone = build_backbone(Architecture(name, 64, 3, stages, 16), "random")
     encoder = encoder_of(backbone, regions, 100)
     for boxes in (torch.tensor([[1.0, 2, 50, 90], [0, 0, 150, 100]]), torch.zeros(0, 4)):
-        scoring, pool5 = encoder.encode(encoder.source(IMAGE[:100, :150].copy()), boxes, (150, 100), "fc7")
+        scoring, pool5 = encoder.describe(encoder(torch.from_numpy(IMAGE[:100, :150].copy())), boxes, "fc7")
         assert scoring.shape == (len(boxes), 16) and pool5.shape == (len(boxes), backbone.width("pool5"))
         assert pool5.isfinite().all()
 
@@ -77,8 +87,8 @@ def test_timm_families_give_features_in_both_modes(name, stages, regions):
 @torch.no_grad()
 def test_detecting_sees_the_pool5_that_a_neck_was_tuned_on(regions):
     encoder = encoder_of(build_backbone(Architecture("test_vit", 64, 3, neck_width=5), "random"), regions, 128)
-    source, boxes = encoder.source(IMAGE), torch.tensor([[1.0, 2, 50, 90], [100, 100, 224, 104]])
-    tuned_on = encoder.pool5(encoder.sample(source, boxes, (224, 224)))
+    source, boxes = source_of(encoder, IMAGE), torch.tensor([[1.0, 2, 50, 90], [100, 100, 224, 104]])
+    tuned_on = encoder.pool5(encoder.sample(source, encoder.encoding.warp(boxes, (224, 224))))
     assert tuned_on.shape == (2, 3 * 3 * 5)
     torch.testing.assert_close(encoder.pool5_of(source, boxes, (224, 224)), tuned_on, atol=1e-4, rtol=0)
 
@@ -122,12 +132,21 @@ def test_the_receptive_field_is_where_gradients_reach(name, stages, cell, side):
 @pytest.mark.parametrize("regions", ["crop", "shared"])
 @pytest.mark.parametrize("warp", ["anisotropic", "isotropic"])
 @torch.no_grad()
-def test_a_batch_of_images_is_sampled_as_each_alone_and_mirrored_where_asked(regions, warp):
+def test_a_batch_shows_each_drawn_region_and_mirrors_half_of_the_images(regions, warp, blocks, tmp_path):
     backbone = build_backbone(Architecture("test_vit", 64, 3), "random")
-    encoder = build_encoder(backbone, Encoding(regions, Warp(warp), 224, (120, 120, 120)))
-    sources, sizes = [encoder.source(IMAGE), encoder.source(IMAGE[:100].copy())], [(224, 224), (224, 100)]
-    boxes = torch.tensor([[1.0, 2, 50, 90], [100, 100, 224, 130], [0, 10, 90, 100]])
-    alone = torch.cat(list(map(encoder.sample, sources, boxes.split([2, 1]), sizes)))
-    windows = encoder.encoding.warp(boxes, torch.tensor(sizes)[[0, 0, 1]]).mirror(torch.tensor([True, False, True]))
-    expected = torch.stack([alone[0].flip(2), alone[1], alone[2].flip(2)])
-    torch.testing.assert_close(encoder.sample_batch(sources, [2, 1], windows), expected, atol=0.02, rtol=0)
+    encoder = ENCODERS[regions](backbone, Encoding((120, 120, 120), Warp(warp), 128))
+    dataset = load_splits(open_data(blocks), Splits())
+    boxes = torch.tensor([[1.0, 2, 50, 90], [60, 5, 128, 30]])
+    proposals = {record: boxes for records in dataset.splits.values() for record in records}
+    sources, recipe = Sources(Cache(tmp_path), encoder), compose([]).finetune
+    data = RegionDataModule(dataset, proposals, sources, recipe, seed=0, val_batches=0, workers=0)
+    draw = data.samplers["train"][0]
+    draw = draw.select(draw.images.argsort(kind="stable"))
+    assert 0.25 < draw.mirrored.mean() < 0.75
+    for sample, image, row, mirrored in zip(
+        data.batch("train", 0, 1, 0)["samples"], draw.images, draw.rows, draw.mirrored, strict=True
+    ):
+        record = dataset.splits["train"][image]
+        windows = encoder.encoding.warp(training_regions(record, boxes)[[row]], record.size)
+        (alone,) = encoder.sample(sources.source(record), windows)
+        torch.testing.assert_close(sample, alone.flip(2) if mirrored else alone, atol=0.02, rtol=0)

@@ -11,13 +11,13 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from rcnn import Detector
+from rcnn.cache.entries import Cache, Key
 from rcnn.data.duplicates import find_duplicates
 from rcnn.data.formats import open_data
 from rcnn.data.images import load_image
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import ImageFolderReader
 from rcnn.reports.units import Unit, top_responses
-from rcnn.training.cache import Cache, Key, digest
 
 HOSTILE = ["=1+1", "<b>x</b>", "a,b/猫", "[red]$x_$"]
 
@@ -167,7 +167,7 @@ def test_rescaled_photos_are_found_and_nothing_else(tmp_path):
 
 
 def test_pruning_takes_old_entries_and_nothing_foreign(tmp_path):
-    cache, keys = Cache(tmp_path), [Key("maps", digest(n)) for n in range(3)]
+    cache, keys = Cache(tmp_path), [Key.of("maps", n) for n in range(3)]
     for age, key in enumerate(keys):
         cache.write(key, {})
         used = cache.path(key).stat().st_mtime - age * 86400
@@ -185,7 +185,7 @@ def test_units_are_the_strongest_regions_and_are_drawn(run_dir, detector, shapes
     strongest = []
     for path in paths:
         pixels = load_image(path)
-        pool5 = detector.encoder.pool5_of(detector.encoder.source(pixels), detector.propose(pixels), (256, 192))
+        pool5 = detector.encoder.pool5_of(*detector.propose(pixels), (256, 192))
         strongest.append(pool5.unflatten(1, (4, 4, -1))[:, 1, 2, 5].max().item())
     best = top_responses(detector, paths, [unit], 3)[unit]
     assert best[0].activation == pytest.approx(max(strongest)) and best[2].activation >= sorted(strongest)[-3] - 1e-5

@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import metrics, write
+from helpers import assert_saved_as_scored, metrics, write
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.utils import draw_bounding_boxes
 
 from rcnn import Detector, RcnnError
 from rcnn.data.images import load_image
-from rcnn.model.postprocess import Postprocess
 from rcnn.model.storage import FORMAT
 
 
@@ -24,16 +25,8 @@ def photo(shapes):
     return shapes / "JPEGImages/test0000.jpg"
 
 
-def test_a_loaded_detector_gives_the_detections_that_were_scored(detector, run_dir, shapes):
-    scored = json.loads((run_dir / "results/coco.json").read_text())
-    for path in sorted(shapes.glob("JPEGImages/test*")):
-        found, rows = detector(path, min_score=0), [row for row in scored if row["image_id"] == path.stem]
-        assert [detector.category_ids[label] for label in found["labels"]] == [
-            row["category_id"] for row in sorted(rows, key=lambda row: -row["score"])
-        ]
-        rows.sort(key=lambda row: -row["score"])
-        np.testing.assert_allclose(found["scores"], [row["score"] for row in rows], atol=1e-5)
-        np.testing.assert_allclose(found["boxes"][:, :2], [row["bbox"][:2] for row in rows], atol=0.01)
+def test_a_loaded_detector_gives_the_detections_that_were_scored(run_dir, shapes):
+    assert_saved_as_scored(run_dir, shapes)
 
 
 def test_every_kind_of_input_gives_the_same_result(detector, photo):
@@ -60,7 +53,7 @@ def test_torchvision_and_torchmetrics_take_the_result_as_it_is(detector, photo):
 
 
 def test_own_proposals(detector, photo):
-    boxes = detector.propose(load_image(photo))
+    boxes = detector.propose(photo)[1]
     torch.testing.assert_close(detector(photo, proposals=boxes.numpy()), detector(photo))
     assert detector(photo, 0, proposals=torch.zeros(0, 4))["boxes"].shape == (0, 4)
     with pytest.raises(RcnnError, match="x1 ≤ x2"):
@@ -70,6 +63,7 @@ def test_own_proposals(detector, photo):
 @pytest.mark.parametrize("shape", [(1, 1), (8, 2000), (2000, 8), (3000, 4000)])
 def test_odd_and_large_images(detector, shape):
     boxes = detector(np.full((*shape, 3), 77, np.uint8), min_score=0)["boxes"]
+    assert len(boxes) or min(shape) < 10  # a strip is thinner than any proposal may be
     assert (boxes >= 0).all() and (boxes[:, 2:] <= torch.tensor(shape[::-1])).all()
 
 
@@ -77,27 +71,6 @@ def test_odd_and_large_images(detector, shape):
 def test_cuda_agrees_with_the_cpu(detector, run_dir, photo):
     on_gpu = Detector.load(run_dir, "cuda")(photo, min_score=0)
     torch.testing.assert_close(on_gpu["scores"][:3], detector(photo, min_score=0)["scores"][:3], atol=0.05, rtol=0)
-
-
-def test_refining_before_or_after_suppression_and_voting():
-    proposals = torch.tensor([[0.0, 0, 10, 10], [20, 0, 30, 10]])
-    refined, scores = torch.tensor([[[10.0, 0, 20, 10]], [[12, 0, 22, 10]]]), torch.tensor([[5.0], [4.9]])
-    assert Postprocess()(proposals, refined, scores)["boxes"].tolist() == [[10, 0, 20, 10]]
-    assert torch.equal(Postprocess(refine_first=False)(proposals, refined, scores)["boxes"], refined[:, 0])
-    assert Postprocess(vote_iou=0.5)(proposals, refined, scores)["boxes"][0].tolist() == pytest.approx([11, 0, 21, 10])
-
-
-def test_soft_suppression_and_support_scale_the_confidence():
-    boxes = torch.tensor([[0.0, 0, 14, 10], [6, 0, 20, 10], [50, 0, 60, 10], [50, 0, 60, 10]])  # IoU 0.4, and twins
-    scores = torch.tensor([[1.0], [0.5], [0], [0]])
-
-    def confidences(**settings):
-        return (3 * Postprocess(0.5, **settings)(boxes, boxes[:, None], scores)["scores"]).sigmoid()
-
-    first, second, twin = confidences().tolist()
-    assert confidences(soft_nms=0.8).tolist() == pytest.approx([first, second * np.exp(-0.16 / 0.8), twin])
-    supported = confidences(vote_iou=0.9, support=1) * 200
-    assert supported.tolist() == pytest.approx([first**2, second**2, twin * 2 * twin], rel=1e-4)
 
 
 class Bomb:
@@ -123,6 +96,15 @@ def test_bad_files_give_clear_errors_and_run_no_code(run_dir, tmp_path):
         with pytest.raises(RcnnError, match=cause):
             Detector.load(write(tmp_path / "d.safetensors", content))
     assert not (tmp_path / "exploded").exists()
+
+
+@given(st.data())
+def test_a_flipped_bit_anywhere_in_the_file_is_noticed(run_dir, tmp_path_factory, data):
+    content = bytearray((run_dir / "detector.safetensors").read_bytes())
+    header_end = 8 + len(content[8 : 8 + int.from_bytes(content[:8], "little")].rstrip())
+    content[data.draw(st.integers(0, header_end - 1) | st.integers(header_end + 8, len(content) - 1))] ^= 1
+    with pytest.raises(RcnnError):
+        Detector.load(write(tmp_path_factory.getbasetemp() / "flipped.safetensors", bytes(content)))
 
 
 def imported_by(code):

@@ -3,7 +3,7 @@
 import csv
 import shutil
 
-from helpers import QUICK, metrics, rcnn, write
+from helpers import REPO, metrics, rcnn, write
 from torch import nn
 
 from rcnn import Detector
@@ -43,20 +43,26 @@ def one_layer(architecture, weights):
     return Backbone(architecture, trunk, head, grid=grid, mean=[0.5] * 3, std=[0.25] * 3, head_is_pretrained=False)
 
 
-def test_new_parts_train_and_detect(shapes, tmp_path, monkeypatch):
+def test_new_parts_train_and_detect(blocks, tmp_path, monkeypatch):
     monkeypatch.setitem(BUILDERS, "one_layer", one_layer)
     monkeypatch.setitem(SHAPES, "roomy", lambda sizes: (1.2 * sizes, 1.2 * sizes))
     write(tmp_path / "conf/data/csv.yaml", DATA_YAML)
     write(tmp_path / "conf/backbone/one_layer.yaml", BACKBONE_YAML)
-    dataset = load_dataset(open_data(shapes), [WHOLE_SET])
-    shutil.copytree(shapes / "JPEGImages", "data")
+    dataset = load_dataset(open_data(blocks), ["train"])
+    shutil.copytree(blocks / "train", "data", ignore=shutil.ignore_patterns("*.json"))
     with (tmp_path / "data/boxes.csv").open("w", newline="") as stream:
-        for record in dataset.splits[WHOLE_SET]:
+        for record in dataset.splits["train"]:
             objects = zip(record.labels, record.boxes, strict=True)
-            csv.writer(stream).writerows([record.id, dataset.classes[label], *box] for label, box in objects)
+            csv.writer(stream).writerows([record.file.stem, dataset.classes[label], *box] for label, box in objects)
 
+    shutil.copytree(REPO / "tests/conf/budget", "conf/budget")
     parts = "data=csv", "data.root=data", "backbone=one_layer", "warp=roomy"
-    assert rcnn("train", *QUICK, *parts, "finetune.steps=40", "run_dir=run", "--config-dir", "conf") == 0
+    assert (
+        rcnn(
+            "train", *parts, "+budget=blocks", "finetune.steps=200", "svm.c=0.3", "run_dir=run", "--config-dir", "conf"
+        )
+        == 0
+    )
     detector = Detector.load("run")
-    assert metrics(tmp_path / "run")["map"] > 0.02 and detector.encoder.encoding.warp.mode == "roomy"
-    assert len(detector("data/test0000.jpg", min_score=0)["boxes"])
+    assert metrics(tmp_path / "run")["map"] > 0.9 and detector.encoder.encoding.warp.mode == "roomy"
+    assert sorted(detector(next(blocks.glob("test/*.png")))["labels"].tolist()) == [0, 1, 2]

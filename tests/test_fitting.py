@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from sklearn.svm import LinearSVC
 
 from rcnn.cli.launch import compose
+from rcnn.data import labels
 from rcnn.evaluation.voc import Judged, Results
-from rcnn.model.linear import LinearModels
-from rcnn.model.quantise import pack, unpack
-from rcnn.training import hinge, labels, ridge, svm
-from rcnn.training.calibration import choose_thresholds, fit_sigmoids
-from rcnn.training.sampler import RegionSampler
+from rcnn.finetune.sampler import RegionSampler
+from rcnn.model.packing import pack, unpack
+from rcnn.solvers import hinge, ridge, svm
+from rcnn.solvers.calibration import choose_thresholds, fit_sigmoids
 
 PAPER = compose(["experiment=paper"])
 OBJECT = [0, 0, 100, 100]
@@ -79,8 +79,21 @@ def test_regions_are_drawn_uniformly_over_the_whole_set():
         np.testing.assert_allclose(seen / seen.sum(), pool.counts / pool.counts.sum(), atol=0.015)
 
 
-def test_the_papers_schedule():
-    assert [PAPER.finetune.lr_factor(step) for step in (0, 19_999, 20_000, 69_999)] == pytest.approx([1, 1, 0.1, 1e-3])
+def rates(settings):
+    optimizer = settings.build_optimizer([torch.zeros(1, requires_grad=True)])
+    scheduler = settings.build_scheduler(optimizer, settings.steps)
+    optimizer.step()
+    for _ in range(settings.steps):
+        yield optimizer.param_groups[0]["lr"]
+        scheduler.step()
+
+
+def test_the_papers_schedule_and_the_cosine():
+    paper = list(rates(PAPER.finetune))
+    assert [paper[step] for step in (0, 19_999, 20_000, 69_999)] == pytest.approx([1e-3, 1e-3, 1e-4, 1e-6])
+    steps = np.arange(40)
+    expected = 1e-3 * ((steps + 1) / 5).clip(max=1) * (1 + np.cos(np.pi * steps / 40)) / 2
+    np.testing.assert_allclose(list(rates(replace(PAPER.finetune, steps=40, warmup=5, schedule="cosine"))), expected)
 
 
 class Blobs:
@@ -105,8 +118,9 @@ class Blobs:
         return ~torch.eye(200, 4, dtype=torch.bool)
 
 
-def test_mining_reaches_the_objective_of_a_fit_on_all_negatives():
-    images, settings, rounds = Blobs(150), replace(PAPER.svm, additions=200), []
+@pytest.mark.parametrize("solver", hinge.SOLVERS)
+def test_mining_reaches_the_objective_of_a_fit_on_all_negatives(solver):
+    images, settings, rounds = Blobs(150), replace(PAPER.svm, additions=200, solver=solver), []
     weights, biases = svm.fit_svms(images, 4, settings, rounds.append)
     features = torch.cat([unpack(*packed) for packed in images.packed]).double().numpy()
     scale = 20 / np.linalg.norm(features, axis=1).mean()
@@ -196,11 +210,3 @@ def test_thresholds_maximise_f1():
     scores = np.linspace(0.99, 0.01, 50)
     judged = judged_of(np.zeros(50, int), scores, np.isin(np.arange(50), [*range(12), 40]))
     assert choose_thresholds(judged, scores, np.array([13, 0])) == pytest.approx([scores[11:13].mean()] * 2)
-
-
-def test_probabilities_keep_the_order_even_of_very_sure_scores():
-    linear, scores = LinearModels(1, "fc7", 1, 1, softmax=False), torch.linspace(-4, 4, 400)
-    linear.slopes[:] = 12
-    probabilities = linear.probabilities(scores, torch.zeros(400, dtype=torch.long))
-    assert (probabilities.diff() > 0).all() and probabilities[-1] < 1
-    torch.testing.assert_close(probabilities[:220], (12 * scores[:220]).sigmoid())

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -6,13 +7,13 @@ from helpers import random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rcnn import RcnnError, boxes
-from rcnn.model.quantise import pack, unpack
-from rcnn.model.sampling import interpolate_with_opencv, interpolate_with_torch, sample_map, sample_pixels
+from rcnn import boxes
+from rcnn.model.packing import pack, unpack
+from rcnn.model.sampling import interpolate, sample_map, sample_pixels
 from rcnn.model.warp import SHAPES, Warp, Windows
 
 seeds = st.integers(0, 10_000)
-BLACK, UNIT = torch.zeros(3), torch.ones(3)
+BLACK, UNIT = (0, 0, 0), (1, 1, 1)
 
 
 def some_boxes(seed, count=8):
@@ -55,7 +56,7 @@ def test_other_crop_sizes_keep_the_proportion():
 
 
 def test_outside_the_image_is_the_mean():
-    crop = crop_of((0, 0, 90, 130), mean=torch.full((3,), 30.0))
+    crop = crop_of((0, 0, 90, 130), mean=(30, 30, 30))
     assert (crop[:16] == 0).all() and (crop[:, :16] == 0).all()
     assert (crop[113, 215:] == 70).all()
 
@@ -70,21 +71,21 @@ def test_isotropic_modes_keep_the_shape_and_differ_in_context():
 
 
 def test_a_regions_own_mean_centres_its_visible_part():
-    crop = crop_of((0, 0, 90, 130), mean=None)
+    crop = crop_of((0, 0, 90, 130), mean="region")
     assert crop.mean().item() == pytest.approx(0, abs=1e-2) and (crop[:16] == 0).all() and crop.std() > 10
 
 
-def test_padding_of_half_the_crop_is_refused():
-    with pytest.raises(RcnnError, match="0 to 113"):
-        Warp(padding=114)
-
-
 @given(seeds, st.sampled_from(list(SHAPES)))
-def test_the_gpu_kernel_gives_opencvs_crops(seed, mode):
+def test_crops_are_opencvs(seed, mode):
     noise = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(seed)) * 255
     image = F.interpolate(noise, (80, 100), mode="bilinear")[0].permute(1, 2, 0).contiguous().byte()
     extent = Warp(mode)(some_boxes(seed), (100, 80)).extent
-    assert (interpolate_with_torch(image, extent, 33) - interpolate_with_opencv(image, extent, 33)).abs().max() <= 1
+    for crop, (x1, y1, x2, y2) in zip(interpolate(image, extent, 33), extent.numpy() * [100, 80, 100, 80], strict=True):
+        dx, dy = (x2 - x1) / 33, (y2 - y1) / 33
+        to_image = np.array([[dx, 0, x1 + (dx - 1) / 2], [0, dy, y1 + (dy - 1) / 2]])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        expected = cv2.warpAffine(image.numpy(), to_image, (33, 33), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+        assert abs(crop.permute(1, 2, 0).numpy() - expected).max() <= 1
 
 
 @given(seeds)

@@ -1,9 +1,7 @@
-import json
-
 import numpy as np
 import pytest
 import torch
-from helpers import DATA, needs_data, random_boxes, write
+from helpers import DATA, needs_data, random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou, nms
@@ -20,7 +18,6 @@ from rcnn.proposals.opencv import OpenCVSearch
 from rcnn.proposals.ranking import distinct
 from rcnn.proposals.segmentation import STEPS_PER_LEVEL, segment, sorted_edges
 from rcnn.proposals.selective import SelectiveSearch
-from rcnn.proposals.stored import StoredProposals
 
 seeds = st.integers(0, 10_000)
 SCENE, OBJECTS = draw_scene(np.random.default_rng(0))
@@ -111,40 +108,34 @@ def test_dropping_near_duplicates_is_nms_by_rank(seed, iou):
 def test_modes_are_repeatable_distinct_and_ever_larger():
     found = [rcnn.selective_search(SCENE, mode) for mode in ("single", "fast", "quality")]
     assert len(found[0]) < len(found[1]) < len(found[2])
-    assert np.array_equal(found[1], SelectiveSearch(margin=1.5)(SCENE, threads=2))
+    assert np.array_equal(found[1], SelectiveSearch(margin=1.5).boxes(SCENE, threads=2))
     assert len(np.unique(found[1], axis=0)) == len(found[1])
     objects = torch.tensor([annotation.box for annotation in OBJECTS], dtype=torch.float32)
     assert box_iou(objects, torch.from_numpy(found[1][:300])).amax(dim=1).min() > 0.7
 
 
 def test_opencv_is_repeatable():
-    search = OpenCVSearch(size=128)
+    search = OpenCVSearch(size=128).boxes
     assert len(search(SCENE)) > 20 and np.array_equal(search(SCENE), search(SCENE))
 
 
 def test_a_large_photo_is_searched_at_the_working_size_and_answered_in_its_own_pixels():
     small = resize(SCENE, (500, 375))
-    search = SelectiveSearch(size=500)
+    search = SelectiveSearch(size=500).boxes
     np.testing.assert_allclose(search(small.repeat(8, 0).repeat(8, 1)), search(small) * 8)
 
 
 @pytest.mark.parametrize("fixed_width", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1), (8, 2000), (2000, 8), (300, 300)])
 def test_odd_images_give_boxes_inside_them(shape, fixed_width):
-    boxes = SelectiveSearch(fixed_width=fixed_width)(np.full((*shape, 3), 90, np.uint8))
+    boxes = SelectiveSearch(fixed_width=fixed_width).boxes(np.full((*shape, 3), 90, np.uint8))
     assert boxes.shape[1] == 4 and (boxes >= 0).all() and (boxes[:, 2:] <= shape[::-1]).all()
 
 
-def test_boxes_from_files(tmp_path):
-    boxes = [[-3, 1, 5, 6], [2, 2, 2, 9], [1, 1, 30, 9]]
-    np.savez(tmp_path / "p.npz", a=boxes)
-    for path in (write(tmp_path / "p.json", json.dumps({"a": boxes})), tmp_path / "p.npz"):
-        assert StoredProposals(path).of(tmp_path / "a.jpg", (20, 10)).tolist() == [
-            [0, 1, 5, 6],
-            [1, 1, 20, 9],
-        ]
-        with pytest.raises(rcnn.RcnnError, match="no boxes for b"):
-            StoredProposals(path).of(tmp_path / "b.jpg", (20, 10))
+def test_an_opencv_without_its_contrib_modules_says_what_to_do(monkeypatch):
+    monkeypatch.delattr("cv2.ximgproc")
+    with pytest.raises(rcnn.RcnnError, match="opencv-contrib-python-headless"):
+        OpenCVSearch().boxes(SCENE)
 
 
 @needs_data

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import RCNN, REPO, TINY, metrics, rcnn, sweep_points
+from helpers import RCNN, REPO, SPY, TINY, metrics, rcnn, sweep_points
 from wandb.proto.wandb_internal_pb2 import Record
 
-from rcnn.reports.comparison import Run
+from rcnn.reports.comparison import StoredRun
 
 STAGES = ("proposals", "finetune", "features", "svm", "regression", "evaluation")
 PROMISED = {
@@ -83,17 +83,18 @@ def test_a_study_is_one_command_that_ends_in_a_table_with_the_papers_figures(run
 
 def test_two_agents_on_one_cache_compute_everything_once(run_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    commands = [[*RCNN, "train", *TINY, "cache_dir=cache", f"run_dir={n}", f"svm.negative_iou=0.{n}"] for n in (2, 3)]
+    commands = [[*SPY, "train", *TINY, "cache_dir=cache", f"run_dir={n}", f"svm.negative_iou=0.{n}"] for n in (2, 3)]
     agents = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     output = "".join(agent.communicate()[0] for agent in agents)
     assert [agent.returncode for agent in agents] == [0, 0]
     assert output.count("Stage: finetune") == 1
-    assert sum(map(int, re.findall(r"(\d+) images encoded", output))) == 30
+    written = [line for line in (tmp_path / "spy-0.jsonl").read_text().splitlines() if line.startswith('["features"')]
+    assert len(written) == len(set(written)) == 30
     assert abs(metrics(tmp_path / "3")["map"] - metrics(run_dir)["map"]) < 0.01
 
 
 def test_the_gap_between_runs_is_paired_only_on_the_same_test_images(run_dir):
-    run = Run.read(run_dir)
+    run = StoredRun.read(run_dir)
     noise = np.resize([0.01, -0.01], len(run.resampled_map))
     other = replace(run, resampled_map=list(run.resampled_map + noise + 0.1))
     assert other.margin_of_gap(run) == pytest.approx(0.0196)

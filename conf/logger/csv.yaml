@@ -1,1 +1,2 @@
-name: csv
+_target_: pytorch_lightning.loggers.CSVLogger
+name: logs

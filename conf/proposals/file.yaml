@@ -1,6 +1,3 @@
-defaults:
-  - fast
-  - _self_
-
-kind: file
-path: ???  # .json or .npz: each image's stem, with its ranked xyxy boxes
+_target_: rcnn.proposals.stored.ProposalsFile
+path: ???
+limit: 2000

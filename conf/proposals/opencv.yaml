@@ -2,5 +2,5 @@ defaults:
   - fast
   - _self_
 
-kind: opencv
+_target_: rcnn.proposals.opencv.OpenCVSearch
 size: 500

@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING, Any
 from rcnn.errors import RcnnError
 
 if TYPE_CHECKING:
-    from rcnn.detector import Detector
+    from rcnn.cli.train import train
+    from rcnn.model.detector import Detector
+    from rcnn.proposals.base import Proposer
     from rcnn.proposals.selective import selective_search
+    from rcnn.regions import Regions
 
-__all__ = ["Detector", "RcnnError", "selective_search"]
+__all__ = ["Detector", "Proposer", "RcnnError", "Regions", "selective_search", "train"]
 
 # Imported on first use, so that `rcnn --help` does not wait for torch.
-_HOMES = {"Detector": "rcnn.detector", "selective_search": "rcnn.proposals.selective"}
+_HOMES = {
+    "Detector": "rcnn.model.detector",
+    "Proposer": "rcnn.proposals.base",
+    "Regions": "rcnn.regions",
+    "selective_search": "rcnn.proposals.selective",
+    "train": "rcnn.cli.train",
+}
 
 
 def __getattr__(name: str) -> Any:

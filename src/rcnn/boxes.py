@@ -4,24 +4,34 @@ import math
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
+from torchvision.ops import box_area, box_convert, box_iou, clip_boxes_to_image
 
 Size = tuple[int, int]
-"""An image's width and height."""
+"""A size is a width and a height."""
 
 MAX_LOG_GROWTH = math.log(100)
 
 
+def size_of(image: Tensor) -> Size:
+    """Return the size of an `[H, W, C]` image or map."""
+    return image.shape[1], image.shape[0]
+
+
 def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    centres, sizes = box_convert(boxes, "xyxy", "cxcywh").split(2, dim=-1)
+    return centres, sizes
 
 
 def from_centres(centres: Tensor, sizes: Tensor) -> Tensor:
-    return torch.cat([centres - sizes / 2, centres + sizes / 2], dim=-1)
+    return box_convert(torch.cat([centres, sizes], dim=-1), "cxcywh", "xyxy")
 
 
 def clip(boxes: Tensor, size: Size) -> Tensor:
-    return boxes.clamp(min=0).minimum(boxes.new_tensor(size * 2))
+    return clip_boxes_to_image(boxes, size[::-1])
+
+
+def has_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
 
 
 def mirror(boxes: Tensor, width: int) -> Tensor:
@@ -30,7 +40,7 @@ def mirror(boxes: Tensor, width: int) -> Tensor:
 
 
 def encode(proposals: Tensor, objects: Tensor) -> Tensor:
-    """The regression targets (tx, ty, tw, th). `decode(p, encode(p, g))` is `g`."""
+    """Return the regression targets (tx, ty, tw, th). `decode(p, encode(p, g))` is `g`."""
     centres, sizes = centres_and_sizes(proposals)
     object_centres, object_sizes = centres_and_sizes(objects)
     return torch.cat([(object_centres - centres) / sizes, (object_sizes / sizes).log()], dim=-1)
@@ -44,7 +54,7 @@ def decode(proposals: Tensor, deltas: Tensor) -> Tensor:
 
 
 def match(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor]:
-    """Each box's highest IoU with any object, and that object's index; the first wins a tie.
+    """Return each box's highest IoU with any object, and that object's index. The first object wins a tie.
 
     With no objects, every IoU is 0 and every index is −1.
     """
@@ -54,9 +64,18 @@ def match(boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor]:
     return best.values, best.indices
 
 
+def shared_area(first: Tensor, second: Tensor) -> Tensor:
+    """Return the area that each box of `first` shares with its partner in `second`. The two broadcast."""
+    sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
+    return sides.clamp(min=0).prod(dim=-1)
+
+
+def paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Return the `[N]` IoUs of N boxes with their N partners."""
+    shared = shared_area(first, second)
+    return shared / (box_area(first) + box_area(second) - shared)
+
+
 def covered_fraction(boxes: Tensor, regions: Tensor) -> Tensor:
-    """`[N, M]`: the part of each box's area that lies inside each region."""
-    top_left = boxes[:, None, :2].maximum(regions[:, :2])
-    bottom_right = boxes[:, None, 2:].minimum(regions[:, 2:])
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1, keepdim=True)
-    return (bottom_right - top_left).clamp(min=0).prod(dim=2) / areas
+    """Return, as `[N, M]`, the part of each box's area that lies inside each region."""
+    return shared_area(boxes[:, None], regions) / box_area(boxes)[:, None]

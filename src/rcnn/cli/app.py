@@ -28,7 +28,7 @@ Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides and flags
 DetectorPath = Annotated[Path, Argument(metavar="DETECTOR", help="A detector file, or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 Format = Annotated[str | None, Option(help="voc, coco, yolo, labelme or cvat. Default: told from the files.")]
-Proposals = Annotated[Path | None, Option(help="A .json or .npz of boxes by image stem, in place of the search.")]
+Proposals = Annotated[Path | None, Option(help="A .json or .npz of boxes by image, in place of the proposer's.")]
 
 
 @contextmanager
@@ -48,20 +48,20 @@ def train(overrides: Overrides = None) -> None:
 
     \b
     rcnn train warp=anisotropic padding=16                  generated data, ResNet-18
-    rcnn train experiment=best data=voc data.root=FOLDER    your data: voc, coco or yolo
+    rcnn train experiment=best data.root=FOLDER             your own data
     rcnn train --multirun svm.negative_iou=0.2,0.3          a sweep
     rcnn train study=warp                                   layers, classifier, regression or warp
     rcnn train --cfg job                                    show every setting
 
     \b
-    experiment=best|fast|paper   regions=crop|shared   trainer=auto|cpu|gpu|ddp   logger=csv|wandb
+    experiment=best|fast|paper   regions=crop|shared   trainer=auto|cpu|gpu|ddp   logger=csv|wandb|tensorboard
     backbone=resnet18|alexnet|vgg16|dinov2_small|dinov2_base|convnext_tiny|timm
     proposals=fast|single|quality|opencv|file   run_dir=FOLDER   cache_dir=FOLDER   seed=N
     """
     with _starting():
-        from rcnn.cli.train import train
+        from rcnn.cli.train import train_command
 
-    train(overrides or [])
+    train_command(overrides or [])
 
 
 @hydra_command

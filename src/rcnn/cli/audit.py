@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from rcnn.cli.places import default_cache_dir
+from rcnn.cache.places import default_cache_dir
 from rcnn.data.duplicates import find_duplicates
 from rcnn.data.formats import open_data, recognised_formats
 from rcnn.data.images import load_image, resize
@@ -57,14 +57,16 @@ def _class_rows(dataset: Dataset, recall_images: int) -> dict[str, dict[str, Any
     if not records:
         return {}
     # Imported here, so that data which cannot be read at all is refused without waiting for torch.
+    from rcnn.cache.entries import Cache
+    from rcnn.cache.sources import collect_proposals, search_task
     from rcnn.evaluation.recall import Coverage
     from rcnn.proposals.selective import SelectiveSearch
-    from rcnn.training.cache import Cache
-    from rcnn.training.store import propose
 
     objects, sample = Objects.of(records), seeded_sample(records, recall_images, seed=0)
     sides = np.sqrt((objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1))
-    proposals = propose(Cache(default_cache_dir()), SelectiveSearch(limit=2000), sample, os.cpu_count() or 1)
+    search = SelectiveSearch(limit=2000)
+    tasks = [search_task(search, repr(search), record) for record in sample]
+    proposals = collect_proposals(Cache(default_cache_dir()), sample, tasks, os.cpu_count() or 1)
     coverage = Coverage.of(sample, list(proposals.values())) if sample else None
     counts = {split: dataset.object_counts(split).tolist() for split in dataset.splits}
     rows = {}

@@ -1,12 +1,13 @@
 """rcnn cache."""
 
+import math
 from pathlib import Path
 
-from rcnn.cli.places import default_cache_dir
+from rcnn.cache.disk import in_units
+from rcnn.cache.entries import KINDS, Cache
+from rcnn.cache.places import default_cache_dir
 from rcnn.errors import RcnnError
 from rcnn.reports.tables import print_table
-from rcnn.training.cache import KINDS, Cache
-from rcnn.training.disk import in_units
 
 
 def show_cache(
@@ -16,9 +17,11 @@ def show_cache(
     if kind not in (None, *KINDS):
         raise RcnnError(f"there is no kind {kind!r}; choose from {', '.join(KINDS)}")
     if older_than is not None or max_gb is not None:
-        files = cache.prunable(older_than, None if max_gb is None else max_gb * 1e9, kind)
-        for file in [] if dry_run else files:
-            file.path.unlink(missing_ok=True)
+        days = math.inf if older_than is None else older_than
+        files = list(cache.prunable(days, math.inf if max_gb is None else max_gb * 1e9, [kind] if kind else KINDS))
+        if not dry_run:
+            for file in files:
+                file.path.unlink(missing_ok=True)
         print(f"{'Would prune' if dry_run else 'Pruned'} {len(files)} entries, {in_units(sum(f.size for f in files))}.")
 
     sizes: dict[str, list[int]] = {name: [] for name in (*KINDS, "total")}

@@ -6,7 +6,6 @@ from pathlib import Path
 from rcnn.errors import RcnnError
 from rcnn.outputs import Outputs
 from rcnn.reports.comparison import Comparison, find_runs
-from rcnn.reports.tables import print_table
 
 
 def compare(runs: Sequence[Path], csv: Path | None, plot: Path | None, *, with_paper: bool) -> None:
@@ -15,7 +14,7 @@ def compare(runs: Sequence[Path], csv: Path | None, plot: Path | None, *, with_p
     outputs = Outputs("compare")
     outputs.check([path for path in (csv, plot) if path])
     comparison = Comparison(find_runs(runs), with_paper)
-    print_table(comparison.header, comparison.rows)
+    comparison.print()
     if csv:
         with outputs.writing(csv):
             comparison.write_csv(csv)

@@ -6,17 +6,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from rcnn.data.coco import image_ids_by_name
 from rcnn.data.images import SUFFIXES, find_images, load_image
 from rcnn.data.text import read_lines
-from rcnn.detector import Detector
 from rcnn.errors import RcnnError, refuse
+from rcnn.model.detector import Detector
 from rcnn.outputs import Outputs
 from rcnn.progress import map_in_threads, track
-from rcnn.proposals.stored import StoredProposals
+from rcnn.proposals.stored import GivenProposals, ProposalsFile, StoredProposals
+from rcnn.regions import Regions
 from rcnn.reports import exports
 
 log = logging.getLogger(__name__)
@@ -98,15 +98,16 @@ def detect(
     proposals: Path | None,
     coco_images: Path | None,
 ) -> None:
-    if detector.search is None and proposals is None:
-        raise RcnnError("this detector was trained on proposals from a file; give these images' with --proposals")
+    if isinstance(detector.proposer, GivenProposals) and proposals is None:
+        origin = detector.proposer.origin
+        raise RcnnError(f"this detector was trained on proposals from {origin}; give these images' with --proposals")
     images = _inputs(paths, to.draw)
     names = exports.distinct_names(images)
     ids = _image_ids(images, names, coco_images)
     _check(to, [*images, *filter(None, (proposals, coco_images))], names, detector.classes)
-    stored, failures = proposals and StoredProposals(proposals), []
+    stored, failures = proposals and StoredProposals(ProposalsFile(str(proposals)), images), []
 
-    def prepare(path: Path) -> tuple[np.ndarray, torch.Tensor] | None:
+    def prepare(path: Path) -> tuple[torch.Tensor, Regions | None] | None:
         try:
             pixels = load_image(path)
             return detector.prepare(pixels, stored.of(path, (pixels.shape[1], pixels.shape[0])) if stored else None)
@@ -119,8 +120,8 @@ def detect(
         prepared = track(map_in_threads(prepare, images, detector.feeder_threads), "Detecting", len(images))
         for path, name, image_id, ready in zip(images, names, ids, prepared, strict=True):
             if ready:
-                pixels, boxes = ready
-                found = exports.Found(path, name, image_id, pixels, detector(pixels, min_score, boxes))
+                pixels, regions = ready
+                found = exports.Found(path, name, image_id, pixels.numpy(), detector.detect(pixels, regions, min_score))
                 for write in writers:
                     write(found)
     written = [str(path) for path in vars(to).values() if path]

@@ -23,7 +23,7 @@ from rcnn.progress import track
 from rcnn.reports.tables import print_ap, print_notes
 
 if TYPE_CHECKING:
-    from rcnn.detector import Detector
+    from rcnn.model.detector import Detector
 
 
 def _detector_at(source: Path, device: str | None) -> "Detector | None":
@@ -52,10 +52,11 @@ def _with_classes_of(detector: "Detector", dataset: Dataset) -> Dataset:
 def _detect(
     detector: "Detector", records: list[Record], classes: list[str], proposals: Path | None, limit: int | None
 ) -> Results:
-    from rcnn.model.postprocess import as_arrays
-    from rcnn.proposals.stored import StoredProposals
+    from rcnn.proposals.stored import ProposalsFile, StoredProposals
+    from rcnn.regions import as_arrays
 
-    stored, labels = proposals and StoredProposals(proposals, limit), list(map(class_key, classes))
+    stored = proposals and StoredProposals(ProposalsFile(str(proposals), limit), [record.file for record in records])
+    labels = list(map(class_key, classes))
     found = (detector(r.file, 0, stored.of(r.file, r.size) if stored else None) for r in track(records, "Detecting"))
     results = Results.of(list(map(as_arrays, found)))
     relabelled = np.array([labels.index(class_key(name)) for name in detector.classes])

@@ -39,7 +39,7 @@ class PastRun:
             folder = folder.parent if folder.name == name and not (folder / "config.yaml").is_file() else folder
         if not all((folder / name).is_file() for name in ("config.yaml", "metrics.json")):
             return PastRun()
-        from rcnn.training.run_folder import flat, read_config  # imports torch, which other results do not need
+        from rcnn.pipeline.run_folder import flat, read_config  # imports torch, which other results do not need
 
         settings = flat(read_config(folder))
         return PastRun(

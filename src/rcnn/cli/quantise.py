@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from rcnn.data.images import find_images
-from rcnn.detector import Detector
 from rcnn.errors import RcnnError
+from rcnn.model.detector import Detector
 from rcnn.outputs import Outputs
 
 _IMAGES = 32

@@ -1,98 +1,108 @@
-"""rcnn train, and rcnn fetch."""
+"""rcnn train and rcnn fetch, and training from Python."""
 
 import logging
+import uuid
 from collections.abc import Sequence
-from dataclasses import asdict
+from typing import Any
 
-from rcnn.cli.assembly import backbone_from, dataset_from, experiment_from
-from rcnn.cli.launch import is_first_rank, is_multirun, open_job, prepare_process, run_folder, run_hydra
-from rcnn.cli.schema import RunConfig
+import pytorch_lightning as pl
+import torch
+
+from rcnn.cli.launch import compose, is_first_rank, open_job, prepare_process, run_folder, run_hydra
+from rcnn.config.conflicts import refuse_unread, unread_with
+from rcnn.config.overrides import as_overrides
+from rcnn.config.schema import RunConfig, as_plain
+from rcnn.config.targets import build, build_callbacks, build_loss, build_proposer
 from rcnn.data.records import Dataset
-from rcnn.detector import FILE_NAME
-from rcnn.files import write_json
-from rcnn.reports.comparison import Comparison, Run
+from rcnn.data.splits import load_splits
+from rcnn.model.detector import FILE_NAME
+from rcnn.pipeline.encoding import backbone_for
+from rcnn.pipeline.job import Built, Job, OwnParts
+from rcnn.pipeline.result import Run
+from rcnn.pipeline.run import train_detector
+from rcnn.pipeline.run_folder import flat, publishing, refuse_data_folder
+from rcnn.reports.comparison import Comparison, StoredRun
 from rcnn.reports.run_report import RunReport
-from rcnn.reports.tables import print_ap, print_notes, print_table
+from rcnn.reports.tables import print_ap, print_notes
 from rcnn.reports.tracking import log_report
-from rcnn.training.callbacks import pipeline
-from rcnn.training.datamodules import RegionDataModule
-from rcnn.training.experiment import Experiment
-from rcnn.training.fitting import fit
-from rcnn.training.module import RegionClassifier
-from rcnn.training.run_folder import flat
 
 log = logging.getLogger(__name__)
 
 
-def _introduce(config: RunConfig) -> None:
-    data, backbone = config.data.root or "generated shapes", config.backbone
-    log.info("Data: %s. Choose with data=voc|coco|yolo data.root=FOLDER, or data=voc2007.", data)
+def train(*overrides: str, callbacks: Sequence[pl.Callback] = (), **settings: Any) -> Run:
+    """Train a detector, and return the finished run, which has a `detector`, `metrics` and a `run_dir`.
+
+    The overrides are those of the command line, and keyword arguments say the same in Python:
+
+        rcnn.train("experiment=fast", data={"root": "my-data"}, padding=8)
+    """
+    return run(compose([*overrides, *as_overrides(settings)]), callbacks)
+
+
+def run(config: RunConfig, callbacks: Sequence[pl.Callback] = ()) -> Run:
+    """Build what the config names, run the method, and write the results."""
+    prepare_process(config)
+    torch.manual_seed(config.seed)
+    # A callback that is given as an object could do anything, so the weights that it saw are never used again.
+    given = [Built(callback, uuid.uuid4().hex) for callback in callbacks]
+    parts = OwnParts(
+        build_proposer(config.proposals), build_loss(config.finetune.loss), build_callbacks(config.callbacks) + given
+    )
+    dataset = _load_data(config)
+    refuse_unread(config, unread_with(config, dataset, parts.proposer.value))
     log.info(
         "Backbone: %s (%s weights), regions=%s, on %s. Choose with backbone=NAME, or experiment=best|fast|paper.",
-        *(backbone.name, backbone.weights, config.regions, config.trainer.device_type),
+        *(config.backbone.name, config.backbone.weights, config.regions, config.trainer.device_type),
     )
-
-
-def _summarise(dataset: Dataset) -> None:
-    for role, records in dataset.splits.items():
-        log.info(
-            "  %s: %d images, %d objects (%s)",
-            role,
-            len(records),
-            dataset.object_counts(role).sum(),
-            dataset.origins[role],
-        )
-    print_notes(dataset.notes)
-
-
-def run(config: RunConfig) -> Experiment:
-    """One whole run: propose, fine-tune, cache, fit, evaluate, report."""
-    prepare_process(config)
-    _introduce(config)
-    dataset = dataset_from(config.data)
-    _summarise(dataset)
-    experiment = experiment_from(config, dataset, run_folder(config))
-    folder, finetune = experiment.run_dir, config.finetune
-    outputs, batch_size = [*dataset.classes, "background"], finetune.positives + finetune.negatives
-    module = RegionClassifier(experiment.encoder, outputs, batch_size, finetune, config.seed)
-    # Named by everything that shapes the weights, so that it is never resumed after a label has changed.
-    checkpoint = folder / "checkpoints" / f"{experiment.tuned_weights.digest}.ckpt"
-
-    with open_job(config) as logger:
-        fit(module, RegionDataModule(experiment), pipeline(experiment), config.trainer, logger, checkpoint)
+    with open_job(config) as job:
+        finished = train_detector(job, config, dataset, parts)
         if is_first_rank():
-            write_json(
-                folder / "splits.json",
-                {role: [r.id for r in records] for role, records in dataset.splits.items()},
-            )
-            report = RunReport(experiment, config.report.similar)
-            report.write(flat(asdict(config)), config.report.pictures)
-            log_report(logger, report, config.logger.pictures)
-            print_ap(dataset.classes, {name: outcome.scores for name, outcome in report.variants.items()})
-            log.info("Detector: %s\nReport:   %s", folder / FILE_NAME, folder / "report.html")
-            log.info("Beside them: metrics.json, config.yaml, pictures/ and results/.")
-    return experiment
+            _publish(finished, config, job)
+    return finished
 
 
-def train(arguments: Sequence[str]) -> None:
+def _load_data(config: RunConfig) -> Dataset:
+    log.info("Data: %s. Choose with data.root=FOLDER, or data=voc2007.", config.data.root or "generated shapes")
+    reader = build(config.data.reader, "data.reader")
+    dataset = load_splits(reader, config.data)
+    refuse_data_folder(run_folder(config), reader.root, [r.file for split in dataset.splits.values() for r in split])
+    for role, records in dataset.splits.items():
+        objects = dataset.object_counts(role).sum()
+        log.info("  %s: %d images, %d objects (%s)", role, len(records), objects, dataset.origins[role])
+    print_notes(dataset.notes)
+    return dataset
+
+
+def _publish(finished: Run, config: RunConfig, job: Job) -> None:
+    report = RunReport(finished, config.report.similar, has_regression=config.bbox.enabled)
+    with publishing(job.folder, as_plain(config)) as folder:
+        finished.write(folder)
+        report.write(folder, flat(as_plain(config)), config.report.pictures)
+    job.log(finished.logged_figures(), config.finetune.steps)
+    log_report(job.logger, report, config.logger.get("pictures", 0))
+    print_ap(finished.dataset.classes, {name: outcome.scores for name, outcome in report.variants.items()})
+    log.info("Detector: %s\nReport:   %s", job.folder / FILE_NAME, job.folder / "report.html")
+    log.info("Beside them: metrics.json, config.yaml, pictures/ and results/.")
+
+
+def train_command(arguments: Sequence[str]) -> None:
     """Run each job. A multirun ends with a table of its jobs."""
-    swept: list[Run] = []
+    swept: list[StoredRun] = []
 
     def job(config: RunConfig) -> None:
         folder = run(config).run_dir
-        if is_multirun():
-            swept.append(Run.read(folder))
+        if config.is_multirun:
+            swept.append(StoredRun.read(folder))
 
     run_hydra("config", arguments, job)
     if swept:
-        comparison = Comparison(swept, with_paper=any(word.startswith("study=") for word in arguments))
-        print_table(comparison.header, comparison.rows)
+        Comparison(swept, with_paper=any(word.startswith("study=") for word in arguments)).print()
 
 
 def fetch(config: RunConfig) -> None:
     prepare_process(config)
-    _summarise(dataset_from(config.data))
-    backbone_from(config)
+    _load_data(config)
+    backbone_for(config)
     log.info(
         "The data and the weights of %s are here. Set HF_HUB_OFFLINE=1 where there is no network.",
         config.backbone.name,

@@ -7,8 +7,8 @@ from pathlib import Path
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET, ImageFolderReader
-from rcnn.detector import Detector
 from rcnn.errors import RcnnError
+from rcnn.model.detector import Detector
 from rcnn.outputs import Outputs
 from rcnn.reports.drawing import save
 from rcnn.reports.units import Unit, pick_units, top_responses, unit_grid

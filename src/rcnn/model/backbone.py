@@ -2,37 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
+
+from rcnn.ranges import Fraction, Side
 
 LAYERS = ("pool5", "fc6", "fc7")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """What rebuilds a backbone, less its weights.
-
-    `stages` picks the timm feature maps that are stacked into pool5, and `grid` is pool5's side. With
-    `neck_width`, pool5 is a learned projection to that many channels. AlexNet and VGG bring their own pool5
-    and head, and use only `crop_size` and `dropout`.
-    """
+    """An architecture is all that is needed to rebuild a backbone, apart from its weights."""
 
     name: str
-    crop_size: int = 227
-    grid: int = 4
-    stages: tuple[int, ...] = (-1,)
-    head_width: int = 512
-    dropout: float = 0.0
-    neck_width: int | None = None
+    """The backbone is `alexnet`, or the timm model of this name."""
+    crop_size: Side = 227
+    """With `regions=crop`, each window is sampled as a square of this many pixels."""
+    grid: PositiveInt = 4
+    """pool5 has this many rows and columns. AlexNet and VGG keep their own."""
+    stages: Annotated[tuple[int, ...], Field(min_length=1)] = (-1,)
+    """These of a timm model's feature maps are stacked into pool5."""
+    head_width: PositiveInt = 512
+    """A new fc6 and fc7 have this many units. AlexNet and VGG keep their own."""
+    dropout: Fraction = 0.0
+    """This share of the units of fc6 and fc7 is dropped during fine-tuning."""
+    neck_width: PositiveInt | None = None
+    """A neck is a learned linear layer that narrows pool5 to this many channels. Only fine-tuning trains it."""
 
 
 def flatten(pool5: Tensor) -> Tensor:
-    """`[N, C, G, G]` as `[N, G·G·C]`, which costs nothing in channels-last memory."""
+    """Return `[N, C, G, G]` as `[N, G·G·C]`, which costs nothing in channels-last memory."""
     return pool5.permute(0, 2, 3, 1).flatten(1)
 
 
 class Head(nn.Module):
-    """fc6 and fc7, each after its ReLU, from flattened pool5."""
+    """The head computes fc6 and fc7, each after its ReLU, from flattened pool5."""
 
     def __init__(self, fc6: nn.Linear, fc7: nn.Linear, dropout: float) -> None:
         super().__init__()

@@ -3,62 +3,84 @@
     regions=crop     pool5 = trunk(sample(image, windows))      the paper
     regions=shared   pool5 = sample(trunk(image), windows)      one pass per image
 
-Windows are sampled from a *source*: the image in the first case, its feature map in the second. A backbone
-with a neck then narrows pool5's channels.
+Windows are sampled from one of the encoder's maps, which is called the source: the pixels in the first case, and the
+trunk's map in the second. A backbone with a neck then narrows pool5's channels.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from pydantic import TypeAdapter
+from torch import Tensor
 
-from rcnn.boxes import Size
-from rcnn.data.images import resize, shrink
-from rcnn.errors import RcnnError
-from rcnn.model.backbone import Backbone, flatten
+from rcnn.boxes import Size, size_of
+from rcnn.model.backbone import Architecture, Backbone, flatten
 from rcnn.model.bfloat16 import FrozenBfloat16
-from rcnn.model.quantise import pack, unpack
-from rcnn.model.sampling import interpolate, normalise, sample_map, sample_pixels
+from rcnn.model.int8 import Int8Trunk
+from rcnn.model.packing import pack, unpack
+from rcnn.model.sampling import Mean, resize, sample_map, sample_pixels
 from rcnn.model.warp import Warp, Windows
+from rcnn.model.zoo import blank_backbone
+from rcnn.parts import Maps, Part
 
-PRECISIONS = ("auto", "float32", "mixed")
+Precision = Literal["auto", "float32", "mixed"]
 _MIN_TRUNK_INPUT, _CNN_STRIDE = 64, 32
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """How regions are presented to a backbone.
+    """An encoding says how regions are presented to a backbone. Its fields are the run's settings of those names."""
 
-    `image_size` is the longer side: crops are cut from an image no larger, and a shared map is made at
-    exactly that size. `mean` is RGB from 0 to 255, or None for each region's own. `precision` "auto"
-    means bfloat16 on GPUs; "mixed" adds the CPUs that have it in hardware.
-    """
-
-    regions: str = "crop"
+    mean: Mean
     warp: Warp = field(default_factory=Warp)
     image_size: int = 1024
-    mean: tuple[float, ...] | None = None
-    precision: str = "auto"
+    precision: Precision = "auto"
 
 
-class RegionFeatures(NamedTuple):
-    scoring: Tensor
-    """`[N, D]` from the layer that the classifier reads."""
+class Description(NamedTuple):
+    """The classifier reads the `[N, D]` features, and the regressors read the pool5 of the same pass."""
+
+    features: Tensor
     pool5: Tensor
-    """`[N, D5]`, from the same pass, for the regressors."""
 
 
-class RegionEncoder(nn.Module, ABC):
+class Encoder(Part):
+    source: ClassVar[str]
+
     def __init__(self, backbone: Backbone, encoding: Encoding) -> None:
         super().__init__()
         self.backbone, self.encoding = backbone, encoding
+        self.std = [255 * channel for channel in backbone.std]
+        self.eval()
+
+    def forward(self, image: Tensor) -> Maps:
+        """Return the maps of a uint8 `[H, W, 3]` image, on its device."""
+        raise NotImplementedError
+
+    def sample(self, source: Tensor, windows: Windows) -> Tensor:
+        """Return the `[N, C, S, S]` content of the windows, on the source's device."""
+        raise NotImplementedError
+
+    def pool5(self, samples: Tensor) -> Tensor:
+        """Return the flattened float32 pool5 of samples."""
+        with self.autocast():
+            return self.backbone.neck(samples.permute(0, 2, 3, 1)).flatten(1).float()
+
+    def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
+        """Return the pool5 of the boxes' samples, by the quickest way. There may be no boxes."""
+        raise NotImplementedError
+
+    def head(self, pool5: Tensor, layer: str = "fc7") -> Tensor:
+        with self.autocast():
+            return self.backbone.head(pool5, layer).float()
+
+    def describe(self, maps: Maps, boxes: Tensor, layer: str) -> Description:
+        """Encode boxes. The features are rounded to 8 bits, because the classifier was fitted on such cached ones."""
+        pool5 = self.pool5_of(maps[self.source], boxes, size_of(maps["image"]))
+        return Description(unpack(*pack(self.head(pool5, layer))), pool5)
 
     @property
     def device(self) -> torch.device:
@@ -67,70 +89,48 @@ class RegionEncoder(nn.Module, ABC):
     @property
     def uses_bfloat16(self) -> bool:
         if self.device.type == "cuda":
-            return self.encoding.precision != "float32" and torch.cuda.is_bf16_supported(False)
+            return self.encoding.precision != "float32" and torch.cuda.is_bf16_supported(including_emulation=False)
         is_cpu = self.device.type == "cpu"
         return is_cpu and self.encoding.precision == "mixed" and torch.cpu._is_avx512_bf16_supported()
 
-    def autocast(self) -> torch.autocast:
-        """Wraps the network alone, so that box arithmetic stays in float32."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.uses_bfloat16)
+    def autocast(self) -> AbstractContextManager[Any]:
+        """This wraps the network alone, so that box arithmetic stays in float32."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.uses_bfloat16 else nullcontext()
 
-    @abstractmethod
-    def source(self, image: np.ndarray) -> Tensor:
-        """`[H, W, C]`: what windows are sampled from."""
+    @property
+    def is_int8(self) -> bool:
+        return isinstance(self.backbone.trunk, Int8Trunk)
 
-    @abstractmethod
-    def sample(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        """`[N, C, S, S]` on the source's device, for boxes in the pixels of an image of `image_size`."""
+    def settings(self) -> dict[str, Any]:
+        architecture, encoding = asdict(self.backbone.architecture), asdict(self.encoding)
+        return {"architecture": architecture, "encoding": encoding, "int8": self.is_int8}
 
-    @abstractmethod
-    def sample_batch(self, sources: Sequence[Tensor], counts: Sequence[int], windows: Windows) -> Tensor:
-        """The same for several images, of which each has so many of the windows."""
-
-    @abstractmethod
-    def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        """`pool5` of the boxes' samples, by the quickest way. There may be no boxes."""
-
-    def pool5(self, samples: Tensor) -> Tensor:
-        """Flattened float32 pool5 of samples."""
-        with self.autocast():
-            return self.backbone.neck(samples.permute(0, 2, 3, 1)).flatten(1).float()
-
-    def forward(self, pool5: Tensor, layer: str = "fc7") -> Tensor:
-        with self.autocast():
-            return self.backbone.head(pool5, layer).float()
-
-    @torch.no_grad()
-    def encode(self, source: Tensor, boxes: Tensor, image_size: Size, layer: str) -> RegionFeatures:
-        """Features as the classifier knows them: it was fitted on cached ones, which have 8 bits."""
-        pool5 = self.pool5_of(source, boxes, image_size)
-        return RegionFeatures(unpack(*pack(self(pool5, layer))), pool5)
-
-    def _normalisation(self, device: torch.device) -> tuple[Tensor | None, Tensor]:
-        mean = self.encoding.mean
-        std = torch.tensor(self.backbone.std, device=device) * 255
-        return None if mean is None else std.new_tensor(mean), std
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        backbone = blank_backbone(TypeAdapter(Architecture).validate_python(settings["architecture"]))
+        if settings["int8"]:
+            backbone.trunk = Int8Trunk()
+        return cls(backbone, TypeAdapter(Encoding).validate_python(settings["encoding"]))
 
 
 def _multiple(length: float, step: int) -> int:
     return max(round(length / step), 1) * step
 
 
-class CropEncoder(RegionEncoder):
+class CropEncoder(Encoder):
+    kind, source = "crop", "pixels"
+
     @property
     def crop_size(self) -> int:
         return _multiple(self.backbone.architecture.crop_size, self.backbone.patch_size)
 
-    def source(self, image: np.ndarray) -> Tensor:
-        return torch.from_numpy(shrink(image, self.encoding.image_size))
+    def forward(self, image: Tensor) -> Maps:
+        width, height = size_of(image)
+        scale = min(self.encoding.image_size / max(width, height), 1)
+        return {"image": image, "pixels": resize(image, (_multiple(width * scale, 1), _multiple(height * scale, 1)))}
 
-    def sample(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        windows = self.encoding.warp(boxes, image_size)
-        return sample_pixels(source, windows, self.crop_size, *self._normalisation(source.device))
-
-    def sample_batch(self, sources: Sequence[Tensor], counts: Sequence[int], windows: Windows) -> Tensor:
-        crops = torch.cat(list(map(partial(interpolate, size=self.crop_size), sources, windows.extent.split(counts))))
-        return normalise(crops, windows, *self._normalisation(crops.device))
+    def sample(self, source: Tensor, windows: Windows) -> Tensor:
+        return sample_pixels(source, windows, self.crop_size, self.encoding.mean, self.std)
 
     def pool5(self, samples: Tensor) -> Tensor:
         with self.autocast():
@@ -142,49 +142,37 @@ class CropEncoder(RegionEncoder):
         # A CPU is quickest when a batch's activations fit its cache; a GPU wants them large.
         pixels_per_batch = 800_000 if self.device.type == "cpu" else 50_000_000
         batch_size = max(pixels_per_batch // self.crop_size**2, 1)
-        source, boxes = source.to(self.device), boxes.to(self.device)
+        source, boxes = source.to(self.device).float(), boxes.to(self.device)
         pool5 = torch.empty(len(boxes), self.backbone.width("pool5"), device=self.device)
         for start in range(0, len(boxes), batch_size):
             batch = slice(start, start + batch_size)
-            pool5[batch] = self.pool5(self.sample(source, boxes[batch], image_size))
+            pool5[batch] = self.pool5(self.sample(source, self.encoding.warp(boxes[batch], image_size)))
         return pool5
 
-    def encode(self, source: Tensor, boxes: Tensor, image_size: Size, layer: str) -> RegionFeatures:
-        scoring, pool5 = super().encode(source, boxes, image_size, layer)
-        return RegionFeatures(scoring, unpack(*pack(pool5)))  # with no map to sample, pool5 is cached too
+    def describe(self, maps: Maps, boxes: Tensor, layer: str) -> Description:
+        features, pool5 = super().describe(maps, boxes, layer)
+        return Description(features, unpack(*pack(pool5)))  # with no map to sample, pool5 is cached too
 
 
-class SharedEncoder(RegionEncoder):
-    def source(self, image: np.ndarray) -> Tensor:
-        height, width = image.shape[:2]
-        scale = self.encoding.image_size / max(height, width)
+class SharedEncoder(Encoder):
+    kind, source = "shared", "trunk"
+
+    def forward(self, image: Tensor) -> Maps:
+        scale = self.encoding.image_size / max(size_of(image))
         # Whole cells, so that the map covers exactly the image. Small patches are a hierarchy's first step.
         cell = self.backbone.patch_size if self.backbone.patch_size > 4 else _CNN_STRIDE
-        width, height = (_multiple(max(side * scale, _MIN_TRUNK_INPUT), cell) for side in (width, height))
-        pixels = torch.from_numpy(resize(image, (width, height))).to(self.device)
-        mean, std = self._normalisation(self.device)
-        assert mean is not None
+        width, height = (_multiple(max(side * scale, _MIN_TRUNK_INPUT), cell) for side in size_of(image))
+        pixels = resize(image, (width, height))
+        mean, std = torch.tensor([self.encoding.mean, self.std], device=pixels.device)
         is_frozen_on_cpu = self.uses_bfloat16 and pixels.is_cpu and not torch.is_grad_enabled()
         with self.autocast(), FrozenBfloat16() if is_frozen_on_cpu else nullcontext():
-            feature_map = self.backbone.trunk(((pixels - mean) / std)[None].permute(0, 3, 1, 2))
-        feature_map = feature_map[0].permute(1, 2, 0).contiguous()
-        return feature_map if feature_map.requires_grad else feature_map.half()  # as it is cached
+            trunk = self.backbone.trunk(((pixels - mean) / std)[None].permute(0, 3, 1, 2))
+        trunk = trunk[0].permute(1, 2, 0).contiguous()
+        return {"image": image, "pixels": pixels, "trunk": trunk if trunk.requires_grad else trunk.half()}  # as cached
 
-    def sample(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        return sample_map(source, self.encoding.warp(boxes, image_size), self.backbone.grid)
-
-    def sample_batch(self, sources: Sequence[Tensor], counts: Sequence[int], windows: Windows) -> Tensor:
-        return torch.cat(list(map(partial(sample_map, grid=self.backbone.grid), sources, windows.split(counts))))
+    def sample(self, source: Tensor, windows: Windows) -> Tensor:
+        return sample_map(source, windows, self.backbone.grid)
 
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
         narrow_map = self.backbone.neck(source.to(self.device).float())  # first, which leaves less to sample
-        return flatten(self.sample(narrow_map, boxes.to(self.device), image_size))
-
-
-ENCODERS: dict[str, type[CropEncoder | SharedEncoder]] = {"crop": CropEncoder, "shared": SharedEncoder}
-
-
-def build_encoder(backbone: Backbone, encoding: Encoding) -> RegionEncoder:
-    if encoding.regions == "shared" and encoding.mean is None:
-        raise RcnnError("mean=region needs regions=crop: regions that share a map share one mean")
-    return ENCODERS[encoding.regions](backbone, encoding).eval()
+        return flatten(self.sample(narrow_map, self.encoding.warp(boxes.to(self.device), image_size)))

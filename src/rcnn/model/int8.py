@@ -5,6 +5,7 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,24 +20,48 @@ def _require(*packages: str) -> None:
         raise RcnnError(f"int8 needs the extra of that name: pip install {' '.join(packages)}")
 
 
-class Int8Trunk(nn.Module):
-    """`graph` is the bytes of an ONNX model whose input and output have their channels last."""
+def _self_contained(graph: bytes) -> bytes:
+    """Return an ONNX model without its exporter's notes, which hold local paths. Refuse one that names other files."""
+    import onnx
+    from google.protobuf.message import Message
 
-    def __init__(self, graph: Tensor) -> None:
-        super().__init__()
-        _require("onnxruntime")
+    model = onnx.load_from_string(graph)
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        is_external = isinstance(message, onnx.TensorProto) and (message.external_data or message.data_location)
+        if is_external or getattr(message, "op_type", "") == "EPContext":
+            raise ValueError("it refers to data in another file")
+        for field, value in message.ListFields():
+            if field.name == "metadata_props":
+                message.ClearField(field.name)
+            elif field.message_type:
+                pending += [value] if isinstance(value, Message) else value
+    return model.SerializeToString()
+
+
+class Int8Trunk(nn.Module):
+    """The trunk's state is the bytes of an ONNX model, whose input and output have their channels last."""
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        self.load_graph(state.pop(f"{prefix}graph").numpy().tobytes())
+
+    def load_graph(self, graph: bytes) -> None:
+        _require("onnx", "onnxruntime")
         import onnxruntime
 
-        self.register_buffer("graph", graph)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.load_model_format", "ONNX")  # the format that was checked
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
         if not torch.cpu._is_vnni_supported():  # the quick kernels' sums would overflow
             options.add_session_config_entry("session.x64quantprecision", "1")
         try:
-            self.session = onnxruntime.InferenceSession(graph.numpy().tobytes(), options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors have no base of their own
-            raise RcnnError(f"ONNX Runtime cannot load the int8 trunk: {error}") from error
+            graph = _self_contained(graph)
+            self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        except Exception as error:  # neither library's errors have a base of their own
+            raise RcnnError(f"the int8 trunk cannot be loaded: {error}") from error
+        self.graph = nn.Buffer(torch.frombuffer(bytearray(graph), dtype=torch.uint8))
 
     def forward(self, crops: Tensor) -> Tensor:
         (maps,) = self.session.run(None, {"crops": crops.permute(0, 2, 3, 1).contiguous().cpu().numpy()})
@@ -44,7 +69,7 @@ class Int8Trunk(nn.Module):
 
 
 class _ChannelsLast(nn.Module):
-    """The layout of both our crops and the runtime's int8 kernels, so that neither transposes."""
+    """Both our crops and the runtime's int8 kernels have their channels last, so that neither transposes."""
 
     def __init__(self, trunk: nn.Module) -> None:
         super().__init__()
@@ -55,7 +80,7 @@ class _ChannelsLast(nn.Module):
 
 
 def quantised(trunk: nn.Module, crops: Tensor) -> Int8Trunk:
-    """Each activation's range is the one that it has on these `[N, 3, S, S]` crops."""
+    """Quantise a trunk. Each activation gets the range that it has on these `[N, 3, S, S]` crops."""
     _require("onnx", "onnxruntime", "onnxscript")
     from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
@@ -81,4 +106,6 @@ def quantised(trunk: nn.Module, crops: Tensor) -> Int8Trunk:
             per_channel=True,
             activation_type=QuantType.QUInt8,
         )
-        return Int8Trunk(torch.frombuffer(bytearray(result.read_bytes()), dtype=torch.uint8))
+        int8 = Int8Trunk()
+        int8.load_graph(result.read_bytes())
+    return int8

@@ -1,75 +1,73 @@
 """Sampling windows: from the pixels of an image, or from the cells of a feature map."""
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal
 
-import cv2
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rcnn.boxes import Size
 from rcnn.model.warp import Windows
+
+Mean = tuple[float, ...] | Literal["region"]
+"""The mean is one RGB colour, from 0 to 255, or that of each region's own visible part."""
 
 
 def _cell_centres(extent: Tensor, count: int) -> Tensor:
-    """`[N, 2, count]`: x and y of the centres of `count` equal parts of each window."""
+    """Return, as `[N, 2, count]`, the x and y of the centres of `count` equal parts of each window."""
     steps = (torch.arange(count, device=extent.device) + 0.5) / count
     return extent[:, :2, None] + steps * (extent[:, 2:] - extent[:, :2])[..., None]
 
 
-def interpolate_with_opencv(image: Tensor, extent: Tensor, size: int) -> Tensor:
-    """Bilinear `[N, 3, size, size]` float crops of a uint8 `[H, W, 3]` image, on the CPU."""
-    pixels = image.numpy()
-    corners = extent.double().numpy() * ((pixels.shape[1], pixels.shape[0]) * 2)
-    crops = np.empty((len(extent), size, size, 3), np.uint8)
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    for crop, (x1, y1, x2, y2) in zip(crops, corners, strict=True):
-        dx, dy = (x2 - x1) / size, (y2 - y1) / size
-        to_image = np.array([[dx, 0, x1 + (dx - 1) / 2], [0, dy, y1 + (dy - 1) / 2]])
-        cv2.warpAffine(pixels, to_image, (size, size), crop, flags, cv2.BORDER_REPLICATE)
-    return torch.from_numpy(crops).permute(0, 3, 1, 2).float()
-
-
-def interpolate_with_torch(image: Tensor, extent: Tensor, size: int) -> Tensor:
-    """The same crops on any device, in one kernel. Several times slower than OpenCV on a CPU."""
-    x, y = (_cell_centres(extent, size) * 2 - 1).unbind(1)
-    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1).view(1, -1, size, 2)
-    planes = image.permute(2, 0, 1)[None].float()
-    crops = F.grid_sample(planes, grid, padding_mode="border", align_corners=False).round_()
-    return crops.view(3, -1, size, size).transpose(0, 1).contiguous(memory_format=torch.channels_last)
-
-
 def interpolate(image: Tensor, extent: Tensor, size: int) -> Tensor:
-    return (interpolate_with_opencv if image.is_cpu else interpolate_with_torch)(image, extent, size)
+    """Return bilinear `[N, 3, size, size]` float crops of a uint8 `[H, W, 3]` image."""
+    x, y = (_cell_centres(extent, size) * 2 - 1).unbind(1)
+    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    planes = image.permute(2, 0, 1).float().expand(extent.shape[0], -1, -1, -1)
+    crops = F.grid_sample(planes, grid, padding_mode="border", align_corners=False).round_()
+    return crops.contiguous(memory_format=torch.channels_last)
 
 
-def normalise(crops: Tensor, windows: Windows, mean: Tensor | None, std: Tensor) -> Tensor:
-    """Interpolated crops as a trunk takes them, 0 (the mean) outside each window's visible part. In place.
-
-    `mean` and `std` are RGB, from 0 to 255. With no `mean`, each crop's visible part gives its own.
-    """
+def normalise(crops: Tensor, windows: Windows, mean: Mean, std: Sequence[float]) -> Tensor:
+    """Subtract the mean from crops and divide by `std`, in place. Outside its window's visible part, a crop is 0."""
     crops, size = crops.permute(0, 2, 3, 1), crops.shape[-1]
     centres = _cell_centres(windows.extent, size)
     inside = (centres >= windows.visible[:, :2, None]) & (centres <= windows.visible[:, 2:, None])
     columns, rows = inside.float().unbind(1)
-    if mean is None:
+    if mean == "region":
         counts = (rows.sum(1) * columns.sum(1)).clamp(min=1)
-        mean = torch.einsum("nyxc,ny,nx->nc", crops, rows, columns) / counts[:, None]
+        means = torch.einsum("nyxc,ny,nx->nc", crops, rows, columns) / counts[:, None]
+    else:
+        means = crops.new_tensor([mean])
     # Whole rows at a time: broadcasting over three channels would not vectorise.
-    lines = crops.flatten(2).sub_(mean.view(-1, 1, 3).repeat(1, 1, size))
-    lines.mul_((columns[:, :, None] / std).flatten(1)[:, None]).mul_(rows[:, :, None])
+    lines = crops.flatten(2).sub_(means[:, None].repeat(1, 1, size))
+    lines.mul_((columns[:, :, None] / crops.new_tensor(std)).flatten(1)[:, None]).mul_(rows[:, :, None])
     return crops.permute(0, 3, 1, 2)
 
 
-def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Tensor | None, std: Tensor) -> Tensor:
-    """Normalised `[N, 3, size, size]` crops of a uint8 `[H, W, 3]` image."""
+def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Mean, std: Sequence[float]) -> Tensor:
+    """Return normalised `[N, 3, size, size]` crops of a uint8 `[H, W, 3]` image."""
     return normalise(interpolate(image, windows.extent, size), windows, mean, std)
 
 
+def resize(image: Tensor, size: Size) -> Tensor:
+    """Return a uint8 `[H, W, 3]` image at another size. Halving it first keeps bilinear sampling from aliasing."""
+    width, height = size
+    planes = image[None].permute(0, 3, 1, 2)
+    if not image.is_cpu or torch.compiler.is_exporting():  # only the CPU can interpolate uint8
+        planes = planes.float()
+    while planes.shape[2] >= 2 * height and planes.shape[3] >= 2 * width:
+        planes = F.interpolate(planes, (planes.shape[2] // 2, planes.shape[3] // 2), mode="bilinear")
+    planes = F.interpolate(planes.float(), (height, width), mode="bilinear")
+    return planes.round().byte().permute(0, 2, 3, 1)[0].contiguous()
+
+
 def _summed_area_table(feature_map: Tensor) -> Tensor:
-    """`[H + 1, W + 1, C]`: the sum of the cells above and to the left of each corner."""
+    """Return, as `[H + 1, W + 1, C]`, the sum of the cells above and to the left of each corner."""
     table = F.pad(feature_map, (0, 0, 1, 0, 1, 0)).float()
-    if table.requires_grad or not table.is_cpu:
+    if table.requires_grad or not table.is_cpu or torch.compiler.is_exporting():
         return table.cumsum(0).cumsum(1)
     for axis in (0, 1):  # on a CPU, torch's cumsum does not vectorise over the channels
         for before, line in pairwise(table.unbind(axis)):
@@ -78,10 +76,10 @@ def _summed_area_table(feature_map: Tensor) -> Tensor:
 
 
 def sample_map(feature_map: Tensor, windows: Windows, grid: int) -> Tensor:
-    """`[N, C, grid, grid]`: the exact mean of an `[H, W, C]` map over each part of each window.
+    """Return, as `[N, C, grid, grid]`, the exact mean of an `[H, W, C]` map over each part of each window.
 
     The map is 0 outside a window's visible part. A part smaller than a cell is widened to one cell,
-    which makes its mean the bilinear sample. Differentiable in the map.
+    which makes its mean the bilinear sample. Gradients reach the map.
     """
     height, width, channels = feature_map.shape
     table = _summed_area_table(feature_map)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from rcnn.boxes import Size, centres_and_sizes, from_centres
-from rcnn.errors import RcnnError
+from rcnn.ranges import one_of
 
 PAPER_CROP = 227
 
@@ -42,21 +43,19 @@ SHAPES: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
 }
 
 
+WarpMode = Annotated[str, one_of(SHAPES)]
+Padding = Annotated[float, Field(ge=0, lt=PAPER_CROP / 2)]
+
+
 @dataclass(frozen=True)
 class Warp:
-    """`padding` is the context around the box in a 227 px crop; other crop sizes keep the proportion."""
+    """A warp gives each box a window of some shape, with `padding` pixels of context in a 227 px crop."""
 
-    mode: str = "anisotropic"
-    padding: float = 16
-
-    def __post_init__(self) -> None:
-        if self.mode not in SHAPES:
-            raise RcnnError(f"there is no warp {self.mode!r}; choose from {', '.join(SHAPES)}")
-        if not 0 <= self.padding < PAPER_CROP / 2:
-            raise RcnnError(f"padding={self.padding:g} must be from 0 to 113: under half of a 227 px crop")
+    mode: WarpMode = "anisotropic"
+    padding: Padding = 16
 
     def __call__(self, boxes: Tensor, image_size: Size | Tensor) -> Windows:
-        """`image_size` may be `[N, 2]`, for boxes of several images."""
+        """Return the windows of the boxes. For boxes of several images, `image_size` is `[N, 2]`."""
         centres, sizes = centres_and_sizes(boxes)
         extent, visible = SHAPES[self.mode](sizes)
         context = extent * (2 * self.padding / (PAPER_CROP - 2 * self.padding))

@@ -16,12 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from rcnn.errors import RcnnError
 from rcnn.model.backbone import Architecture, Backbone, Head, flatten
+from rcnn.tensors import content
 
 PUBLISHED, RANDOM = "published", "random"
 
 
 class TimmTrunk(nn.Module):
-    """Some of a timm model's feature maps, stacked at the resolution of the first."""
+    """This trunk stacks some of a timm model's feature maps at the resolution of the first."""
 
     def __init__(self, model: Any, stages: tuple[int, ...]) -> None:
         super().__init__()
@@ -40,7 +41,7 @@ class TimmTrunk(nn.Module):
 
 
 def _published_head(fc6: Any, fc7: Any, grid: int, dropout: float) -> Head:
-    """Published layers, linear or convolutional, with fc6's inputs in the order of `flatten`."""
+    """Make a head of published layers, linear or convolutional, with fc6's inputs in the order of `flatten`."""
     width = len(fc6.weight)
     layers = []
     for source, weight in (
@@ -78,7 +79,7 @@ def _alexnet(architecture: Architecture, weights: str) -> Backbone:
 
 
 def _import_timm() -> Any:
-    """Only when needed, as it is slow. It is kept from importing wandb, which it wants for its own scripts."""
+    """Import timm, which is slow, and keep it from importing wandb, which it wants for its own scripts."""
     hides_wandb = sys.modules.setdefault("wandb", None) is None  # type: ignore[arg-type]
     try:
         return import_module("timm")
@@ -130,7 +131,7 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
 
 
 BUILDERS: dict[str, Callable[[Architecture, str], Backbone]] = {"alexnet": _alexnet}
-"""Backbones by name. Every other name is timm's."""
+"""These backbones are built by name. Every other name is timm's."""
 
 
 def _is_pretrained_here(weights: str) -> bool:
@@ -149,7 +150,7 @@ def build_backbone(architecture: Architecture, weights: str = PUBLISHED) -> Back
     try:
         if _is_pretrained_here(weights):
             backbone = build(architecture, RANDOM)
-            backbone.load_state_dict(_read_state(weights))
+            backbone.load_state_dict(content(_read_state(weights)))
             backbone.head_is_pretrained = True
         else:
             backbone = build(architecture, weights)
@@ -172,6 +173,6 @@ class _ZerosForRandom(TorchFunctionMode):
 
 
 def blank_backbone(architecture: Architecture) -> Backbone:
-    """For loading weights into. Drawing random ones first would take longer than all the rest."""
+    """Build a backbone to load weights into. Drawing random ones first would take longer than all the rest."""
     with torch.random.fork_rng(devices=[]), _ZerosForRandom():
         return build_backbone(architecture, RANDOM)

@@ -1,40 +1,51 @@
 """What the searches have in common."""
 
-from abc import ABC, abstractmethod
+import threading
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
 
 from rcnn.data.images import resize
+from rcnn.parts import Maps
+from rcnn.proposals.base import Proposer
 from rcnn.proposals.ranking import distinct
+from rcnn.ranges import Overlap, Positive, Side
+from rcnn.regions import Regions
 
 _MAX_ASPECT = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Search(ABC):
-    """A search at a fixed working size, answered in the image's own pixels.
+@dataclass(eq=False, kw_only=True)
+class Search(Proposer):
+    """A search works at a fixed size, answers in the image's own pixels, and gives the same boxes on every call."""
 
-    `size` is the working length of the longer side, or of the width with `fixed_width`. `min_size` is
-    the shortest side that a box may have at that size. `limit` keeps the best-ranked boxes.
+    reads_maps = False
 
-    `margin` widens every box by that many working pixels a side. Blurring turns an edge into a thin region
-    of its own, so the regions on either side stop a pixel or two short of it.
-    """
-
-    size: int = 420
+    size: Side = 420
+    """The image is searched with its longer side at this length, which is called the working size."""
     fixed_width: bool = False
-    min_size: int = 8
-    margin: float | None = None
-    duplicate_iou: float = 1.0
-    limit: int | None = None
+    """If true, `size` is the width and not the longer side, as in the paper."""
+    min_size: PositiveInt = 8
+    """A box with a shorter side than this, at the working size, is dropped."""
+    margin: Positive | None = None
+    """Each side of a box moves out by this many working pixels, as regions stop a little short of an edge."""
+    duplicate_iou: Overlap = 1.0
+    """A box that overlaps a better-ranked one this much is dropped."""
+    limit: PositiveInt | None = None
+    """This many of the best-ranked boxes are kept. Null keeps them all."""
 
-    @abstractmethod
     def search(self, image: np.ndarray, threads: int) -> np.ndarray:
-        """Ranked boxes for an image at the working size, repeats included."""
+        """Return ranked boxes for an image at the working size, repeats included."""
+        raise NotImplementedError
 
-    def __call__(self, image: np.ndarray, threads: int = 1) -> np.ndarray:
-        """Ranked float32 `[N, 4]` xyxy boxes for a uint8 RGB image, the same on every call."""
+    def forward(self, image: Tensor, maps: Maps) -> Regions:
+        return Regions(torch.from_numpy(self.boxes(image.cpu().numpy(), _threads()))).to(image.device)
+
+    def boxes(self, image: np.ndarray, threads: int = 1) -> np.ndarray:
+        """Return ranked float32 `[N, 4]` xyxy boxes for a uint8 RGB image."""
         height, width = image.shape[:2]
         scale = self.size / max(width, height / _MAX_ASPECT if self.fixed_width else height)
         working = max(round(width * scale), 2), max(round(height * scale), 2)
@@ -44,3 +55,8 @@ class Search(ABC):
             boxes = (boxes + self.margin * np.array([-1, -1, 1, 1])).clip(0, working * 2)
         boxes = distinct(boxes, self.duplicate_iou, self.limit or len(boxes))
         return (boxes.astype(np.float64) * ((width, height) * 2) / (working * 2)).astype(np.float32)
+
+
+def _threads() -> int:
+    """In a worker thread, other images are being searched on the other cores."""
+    return torch.get_num_threads() if threading.current_thread() is threading.main_thread() else 1

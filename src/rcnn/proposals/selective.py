@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from rcnn.proposals.grouping import group, region_layout
 from rcnn.proposals.ranking import rank
 from rcnn.proposals.search import Search
 from rcnn.proposals.segmentation import segment, sorted_edges
+from rcnn.ranges import Positive, one_of
 
 
 class Strategies(NamedTuple):
@@ -29,14 +30,14 @@ MODES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class SelectiveSearch(Search):
-    mode: str = "fast"
-    sigma: float = 0.8
+    kind = "selective"
 
-    def __post_init__(self) -> None:
-        if self.mode not in MODES:
-            raise RcnnError(f"selective search has no mode {self.mode!r}; choose from {', '.join(MODES)}")
+    mode: Annotated[str, one_of(MODES)] = "fast"
+    """The mode is `single`, `fast` or `quality`, which combine 1, 8 and 80 strategies."""
+    sigma: Positive = 0.8
+    """The image is blurred by this much before it is segmented."""
 
     def search(self, image: np.ndarray, threads: int) -> np.ndarray:
         spaces = MODES[self.mode].colour_spaces
@@ -59,5 +60,7 @@ class SelectiveSearch(Search):
 
 
 def selective_search(image: ImageLike, mode: str = "fast") -> np.ndarray:
-    """Ranked float32 `[N, 4]` xyxy boxes, the same on every call. `mode` is single, fast or quality."""
-    return SelectiveSearch(mode=mode, margin=1.5)(load_image(image))
+    """Return ranked float32 `[N, 4]` xyxy boxes, the same on every call. `mode` is single, fast or quality."""
+    if mode not in MODES:
+        raise RcnnError(f"selective search has no mode {mode!r}; choose from {', '.join(MODES)}")
+    return SelectiveSearch(mode=mode, margin=1.5).boxes(load_image(image))

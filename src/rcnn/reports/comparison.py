@@ -1,5 +1,7 @@
 """Several runs side by side: the settings that differ, and the scores."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +12,9 @@ import numpy as np
 from rcnn.data.text import read_json
 from rcnn.errors import RcnnError
 from rcnn.files import csv_rows, write_bytes
+from rcnn.pipeline.run_folder import RUN_FORMAT, read_config, shaping_settings
 from rcnn.reports import plots
-from rcnn.training.assessment import RUN_FORMAT
-from rcnn.training.run_folder import read_config, shaping_settings
+from rcnn.reports.tables import print_table
 
 # Girshick et al.'s mAP on VOC 2007 test with AlexNet, by (fine-tuned, layer, classifier): without regression, with.
 PAPER: dict[tuple[bool, str, str], tuple[float, float | None]] = {
@@ -48,8 +50,13 @@ def _margin(resampled: Sequence[float] | np.ndarray) -> float | None:
     return float(1.96 * np.std(resampled)) if len(resampled) else None
 
 
+def _spread(scores: Sequence[float | None]) -> tuple[float | None, float | None]:
+    known = [score for score in scores if score is not None]
+    return statistics.mean(known) if known else None, statistics.stdev(known) if len(known) > 1 else None
+
+
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     folder: Path
     settings: dict[str, Any]
     metrics: _Metrics
@@ -57,17 +64,17 @@ class Run:
     test_ids: list[str | int]
 
     @staticmethod
-    def read(folder: Path) -> "Run":
+    def read(folder: Path) -> "StoredRun":
         metrics, analysis = read_json(folder / "metrics.json", _Metrics), folder / "analysis.json"
         if metrics.format > RUN_FORMAT:
             raise RcnnError(f"{folder} has format {metrics.format}, but this rcnn reads up to {RUN_FORMAT}; upgrade it")
         resampled = read_json(analysis, _Analysis).resampled_map if analysis.exists() else []
         splits = folder / "splits.json"
         test_ids = read_json(splits, _Splits).test if splits.exists() else []
-        return Run(folder, shaping_settings(read_config(folder)), metrics, resampled, test_ids)
+        return StoredRun(folder, shaping_settings(read_config(folder)), metrics, resampled, test_ids)
 
-    def margin_of_gap(self, other: "Run") -> float | None:
-        """Of the difference in test mAP. Both runs are scored on the same resamplings, so shared noise cancels."""
+    def margin_of_gap(self, other: "StoredRun") -> float | None:
+        """Return the margin of the difference in test mAP. The runs share resamplings, so shared noise cancels."""
         is_paired = self.test_ids and self.test_ids == other.test_ids and self.resampled_map and other.resampled_map
         return _margin(np.subtract(self.resampled_map, other.resampled_map)) if is_paired and self != other else None
 
@@ -82,7 +89,7 @@ class Run:
         return without, regressed if settings["bbox.enabled"] else None
 
 
-def find_runs(paths: Sequence[Path]) -> list[Run]:
+def find_runs(paths: Sequence[Path]) -> list[StoredRun]:
     """Each path is a finished run, or a folder of them."""
     folders = []
     for path in paths:
@@ -90,23 +97,25 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         if not found:
             raise RcnnError(f"{path} holds no finished run (no metrics.json)")
         folders += found
-    return [Run.read(folder) for folder in dict.fromkeys(folders)]
+    return [StoredRun.read(folder) for folder in dict.fromkeys(folders)]
 
 
 class Comparison:
     """Rows are in order of validation mAP, the figure to choose by."""
 
-    def __init__(self, runs: Sequence[Run], with_paper: bool = False) -> None:
+    def __init__(self, runs: Sequence[StoredRun], with_paper: bool = False) -> None:
         self.runs = sorted(runs, key=lambda run: -(run.metrics.val["map"] or 0))
         keys = dict.fromkeys(key for run in runs for key in run.settings)
         self.keys = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
         self.header = ["run", *self.keys, "val mAP", "test mAP", "± 95%", "without regression"]
-        self.header += [*["paper without regression", "paper"] * with_paper, "± 95% of the gap to the first"]
+        if with_paper:
+            self.header += ["paper without regression", "paper"]
+        self.header.append("± 95% of the gap to the first")
         self.rows = [
             [*self._row(run), *(run.paper if with_paper else ()), run.margin_of_gap(self.runs[0])] for run in self.runs
         ]
 
-    def _row(self, run: Run) -> list[object]:
+    def _row(self, run: StoredRun) -> list[object]:
         settings = [str(run.settings.get(key)) for key in self.keys]
         metrics, margin = run.metrics, _margin(run.resampled_map)
         return [
@@ -117,6 +126,23 @@ class Comparison:
             margin,
             metrics.map_without_regression,
         ]
+
+    def over_seeds(self) -> tuple[list[str], list[list[object]]]:
+        """Return a table of the means and standard deviations of the runs that differ only in their seed."""
+        keys = [key for key in self.keys if key != "seed"]
+        groups = defaultdict(list)
+        for run in self.runs:
+            groups[tuple(str(run.settings.get(key)) for key in keys)].append(run.metrics)
+        rows: list[list[object]] = []
+        for settings, runs in groups.items():
+            val, test = _spread([run.val["map"] for run in runs]), _spread([run.map for run in runs])
+            rows.append([*settings, len(runs), *val, *test])
+        return [*keys, "seeds", "mean val mAP", "sd of val", "mean test mAP", "sd of test"], rows
+
+    def print(self) -> None:
+        print_table(self.header, self.rows)
+        if "seed" in self.keys:
+            print_table(*self.over_seeds())
 
     def write_csv(self, path: Path) -> None:
         with csv_rows(path) as write:

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from rcnn.data.images import resize
 from rcnn.files import write_bytes
-from rcnn.model.postprocess import Detections
+from rcnn.regions import Detections
 
 _MIN_SIDE = 640  # smaller images are enlarged, so that captions do not hide them
 

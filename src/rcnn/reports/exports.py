@@ -18,8 +18,8 @@ from rcnn.data.yolo import yolo_line
 from rcnn.evaluation.result_files import coco_rows
 from rcnn.evaluation.voc import Results
 from rcnn.files import atomic, csv_rows, write_bytes, write_text
-from rcnn.model.postprocess import Detections, as_arrays
 from rcnn.outputs import Outputs
+from rcnn.regions import Detections, as_arrays
 from rcnn.reports import drawing
 
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from rcnn.evaluation.recall import BOX_COUNTS, Coverage
 from rcnn.evaluation.voc import Curve
-from rcnn.training.svm import MiningRound
+from rcnn.solvers.svm import MiningRound
 
 RECALLS = np.linspace(0, 1, 101)
 _LINE_STYLES = ("-", "--", ":", "-.")

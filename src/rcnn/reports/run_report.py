@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -17,9 +18,9 @@ from rcnn.evaluation.recall import Coverage
 from rcnn.evaluation.scores import bootstrap_map
 from rcnn.evaluation.voc import Judged, Objects, judge
 from rcnn.files import safe_name, write_json, write_text
-from rcnn.model.postprocess import Detections
+from rcnn.pipeline.result import Run
+from rcnn.regions import Detections
 from rcnn.reports import drawing, plots, tables
-from rcnn.training.experiment import Experiment
 
 _SHOWN = 4
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader("rcnn.reports", ""), autoescape=True, trim_blocks=True)
@@ -32,15 +33,15 @@ def _data_url(content: Figure | Image.Image) -> str:
 
 
 class RunReport:
-    """About the test split."""
+    """The report is about the test split."""
 
-    def __init__(self, experiment: Experiment, similar: Sequence[Sequence[str]]) -> None:
-        self.experiment, self.similar = experiment, similar
-        self.classes, self.records = experiment.dataset.classes, experiment.dataset.splits["test"]
-        self.objects, self.outcome = Objects.of(self.records), experiment.outcomes["test"]
-        self.thresholds = experiment.detector.linear.thresholds.cpu().numpy()
-        self.variants = {"with regression": self.outcome} if experiment.bbox.enabled else {}
-        self.variants["without regression"] = experiment.unrefined["test"]
+    def __init__(self, run: Run, similar: Sequence[Sequence[str]], *, has_regression: bool = True) -> None:
+        self.run, self.similar = run, similar
+        self.classes, self.records = run.dataset.classes, run.dataset.splits["test"]
+        self.objects, self.outcome = Objects.of(self.records), run.outcomes["test"]
+        self.thresholds = run.detector.min_scores.cpu().numpy()
+        self.variants = {"with regression": self.outcome} if has_regression else {}
+        self.variants["without regression"] = run.unrefined["test"]
 
     @cached_property
     def judged(self) -> dict[str, Judged]:
@@ -50,12 +51,12 @@ class RunReport:
 
     @cached_property
     def coverage(self) -> Coverage:
-        return Coverage.of(self.records, [self.experiment.proposals[record] for record in self.records])
+        return Coverage.of(self.records, [self.run.proposals[record] for record in self.records])
 
     @cached_property
     def analysis(self) -> dict[str, Any]:
         final, objects, classes = next(iter(self.judged.values())), self.objects, self.classes
-        metric = "voc07" if self.experiment.metric == "voc07" else "voc12"
+        metric = "voc07" if self.outcome.scores.metric == "voc07" else "voc12"
         return {
             "false_positives": {
                 name: mistakes.false_positives(judged, objects, classes, self.similar)
@@ -74,7 +75,7 @@ class RunReport:
         return drawing.draw(load_image(record.file), detections, self.classes, truth=record.boxes, longest_side=640)
 
     def _gallery(self, correct: bool) -> list[tuple[str, str]]:
-        """The images of the surest detections that are right, or wrong."""
+        """Draw the images of the surest detections that are right, or wrong."""
         judged = next(iter(self.judged.values()))
         found = judged.results.select(judged.correct == correct)
         found = found.select(np.argsort(-found.scores, kind="stable"))
@@ -92,7 +93,7 @@ class RunReport:
             name: [sum(counts[kind] for counts in by_class.values()) for kind in mistakes.FALSE_POSITIVES]
             for name, by_class in self.analysis["false_positives"].items()
         }
-        most = max(len(self.experiment.proposals[record]) for record in self.records)
+        most = max(len(self.run.proposals[record]) for record in self.records)
         return {
             "analysis": self.analysis,
             "interval": np.percentile(self.analysis["resampled_map"], [2.5, 97.5]).tolist(),
@@ -104,20 +105,19 @@ class RunReport:
             "galleries": {"Best detections": self._gallery(True), "Worst detections": self._gallery(False)},
         }
 
-    def write(self, settings: Mapping[str, Any], picture_count: int) -> None:
-        experiment, is_scored = self.experiment, self.outcome.scores.map is not None
-        folder, history = experiment.run_dir, experiment.history
+    def write(self, folder: Path, settings: Mapping[str, Any], picture_count: int) -> None:
+        run, is_scored = self.run, self.outcome.scores.map is not None
         for image, record in enumerate(self.records[:picture_count]):
             drawing.save(self.picture(image), folder / "pictures" / f"{safe_name(str(record.id))}.jpg")
-        progress = {"seconds": history.seconds, "mining": [step._asdict() for step in history.mining]}
+        progress = {"seconds": run.seconds, "mining": [step._asdict() for step in run.mining]}
         write_json(folder / "analysis.json", progress | (self.analysis if is_scored else {}))
         page = _PAGES.get_template("report.html.jinja").render(
-            name=folder.resolve().name,
-            dataset=experiment.dataset,
+            name=run.run_dir.resolve().name,
+            dataset=run.dataset,
             scores=self.outcome.scores,
             settings=settings,
-            history=history,
-            mining_plot=_data_url(plots.mining(history.mining)) if history.mining else None,
+            run=run,
+            mining_plot=_data_url(plots.mining(run.mining)) if run.mining else None,
             **(self._scored_sections() if is_scored else {}),
         )
         write_text(folder / "report.html", page)

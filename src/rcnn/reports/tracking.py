@@ -1,4 +1,4 @@
-"""Where a run's figures are logged: CSV files, or Weights & Biases."""
+"""Logging a run to Weights & Biases."""
 
 import logging
 import os
@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.loggers import CSVLogger, Logger, WandbLogger
+from pydantic import NonNegativeInt
+from pytorch_lightning.loggers import Logger, WandbLogger
 
 from rcnn.errors import RcnnError
 from rcnn.files import write_text
@@ -20,17 +21,34 @@ from rcnn.reports.run_report import RunReport
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Tracking:
-    name: str
+@dataclass(frozen=True)
+class Wandb:
     project: str | None = None
+    """The run is logged to this W&B project."""
     entity: str | None = None
+    """The project belongs to this user or team. Null is the account's default."""
     group: str | None = None
+    """W&B shows runs of one group together."""
     offline: bool = False
-    pictures: int = 0
+    """If true, the run is logged into its own folder. With no API key, that happens anyway."""
+    pictures: NonNegativeInt = 0
+    """This many test images are uploaded, with their boxes."""
+
+    @contextmanager
+    def open(self, folder: Path, config: Mapping[str, Any]) -> Iterator[Logger]:
+        run, exit_code = _start_wandb(self, folder, config), 1
+        run.define_metric("trainer/global_step")
+        for split in ("train", "val"):
+            run.define_metric(f"{split}/*", step_metric="trainer/global_step")
+        run.define_metric("mining/*", step_metric="mining/round")
+        try:
+            yield WandbLogger(experiment=run, save_dir=folder)
+            exit_code = 0
+        finally:
+            run.finish(exit_code)  # or the next job of a multirun would log into this run
 
 
-def _start_wandb(tracking: Tracking, folder: Path, config: Mapping[str, Any]) -> Any:
+def _start_wandb(tracking: Wandb, folder: Path, config: Mapping[str, Any]) -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it reports to Sentry even when offline
     import wandb
 
@@ -64,25 +82,8 @@ def _offline_runs(folder: Path) -> str:
     return shlex.quote(str(folder / "wandb")) + "/offline-run-*"
 
 
-@contextmanager
-def tracker(tracking: Tracking, folder: Path, config: Mapping[str, Any], is_first_rank: bool) -> Iterator[Logger]:
-    if tracking.name == "csv" or not is_first_rank:
-        yield CSVLogger(folder, "logs")
-        return
-    run, exit_code = _start_wandb(tracking, folder, config), 1
-    run.define_metric("trainer/global_step")
-    for split in ("train", "val"):
-        run.define_metric(f"{split}/*", step_metric="trainer/global_step")
-    run.define_metric("mining/*", step_metric="mining/round")
-    try:
-        yield WandbLogger(experiment=run, save_dir=folder)
-        exit_code = 0
-    finally:
-        run.finish(exit_code)  # or the next job of a multirun would log into this run
-
-
 def log_report(logger: Logger, report: RunReport, picture_count: int) -> None:
-    """PR curves and box overlays, for the loggers that can show them."""
+    """Log precision-recall curves and drawn images, for the loggers that can show them."""
     if not isinstance(logger, WandbLogger):
         return
     import wandb

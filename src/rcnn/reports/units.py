@@ -12,9 +12,9 @@ from torch import Tensor
 from torchvision.ops import nms
 
 from rcnn.data.images import load_image, shrink
-from rcnn.detector import Detector
 from rcnn.errors import RcnnError
-from rcnn.model.encoder import CropEncoder, RegionEncoder
+from rcnn.model.detector import Detector
+from rcnn.model.encoder import CropEncoder, Encoder
 from rcnn.model.receptive_field import receptive_field
 from rcnn.model.sampling import sample_pixels
 from rcnn.progress import track
@@ -22,6 +22,7 @@ from rcnn.reports.drawing import caption
 
 TILE = 128
 _LABEL_WIDTH = 84
+_GREY = 128
 _NMS_IOU = 0.1  # the paper shows a different thing in each crop, not one thing many times
 _CANDIDATE_CHANNELS = 2048
 _PROBE_SIDE = 448
@@ -39,7 +40,7 @@ class Response(NamedTuple):
     box: list[float]
 
 
-def _shape(encoder: RegionEncoder) -> tuple[int, int, int]:
+def _shape(encoder: Encoder) -> tuple[int, int, int]:
     grid = encoder.backbone.grid
     return grid, grid, encoder.backbone.width("pool5") // grid**2
 
@@ -47,11 +48,11 @@ def _shape(encoder: RegionEncoder) -> tuple[int, int, int]:
 def top_responses(
     detector: Detector, paths: Sequence[Path], units: Sequence[Unit] | None, count: int
 ) -> dict[Unit, list[Response]]:
-    """Each unit's `count` strongest regions after suppression. With no `units`, those of the centre cell.
+    """Return each unit's `count` strongest regions after suppression. With no `units`, the centre cell's are watched.
 
     Only that many regions are held for a unit, however many are seen.
     """
-    if detector.is_int8:
+    if detector.encoder.is_int8:
         raise RcnnError("an int8 trunk's receptive fields cannot be traced; give the detector that it was made from")
     encoder, shape = detector.encoder, _shape(detector.encoder)
     units = units or [Unit(shape[0] // 2, shape[1] // 2, channel) for channel in range(shape[2])][:_CANDIDATE_CHANNELS]
@@ -62,13 +63,13 @@ def top_responses(
     floors = torch.full((len(units),), -torch.inf)
     for path in track(paths, "Watching units"):
         pixels = load_image(path)
-        boxes, size = detector.propose(pixels), (pixels.shape[1], pixels.shape[0])
+        (source, boxes), size = detector.propose(pixels), (pixels.shape[1], pixels.shape[0])
         with torch.no_grad():
-            pool5 = encoder.pool5_of(encoder.source(pixels), boxes, size).cpu().unflatten(1, shape)
+            pool5 = encoder.pool5_of(source, boxes, size).cpu().unflatten(1, shape)
         activations = pool5[:, rows, columns, channels]
         for index in (activations > floors).any(dim=0).nonzero().flatten().tolist():
             heap, strong = heaps[index], activations[:, index] > floors[index]
-            values, regions = activations[strong, index], boxes[strong]
+            values, regions = activations[strong, index], boxes.cpu()[strong]
             for kept in nms(regions, values, _NMS_IOU)[:count]:
                 push = heapq.heappush if len(heap) < count else heapq.heappushpop
                 push(heap, Response(float(values[kept]), path, regions[kept].tolist()))
@@ -77,7 +78,7 @@ def top_responses(
 
 
 def pick_units(responses: dict[Unit, list[Response]], count: int) -> dict[Unit, list[Response]]:
-    """The units whose weakest shown response is strongest, passing over any that mostly repeat another's images."""
+    """Pick the units whose weakest response is strongest, and pass over any that mostly repeat another's images."""
     picked: dict[Unit, list[Response]] = {}
     for unit in sorted(responses, key=lambda unit: -responses[unit][-1].activation):
         images = {response.path for response in responses[unit]}
@@ -87,8 +88,8 @@ def pick_units(responses: dict[Unit, list[Response]], count: int) -> dict[Unit, 
     return picked
 
 
-def field_in_window(encoder: RegionEncoder, unit: Unit, window_size: Tensor) -> Tensor:
-    """A unit's receptive field as xyxy fractions of its window, which is `window_size` px in the trunk's input."""
+def field_in_window(encoder: Encoder, unit: Unit, window_size: Tensor) -> Tensor:
+    """Return a unit's receptive field as fractions of its window, which is `window_size` px in the trunk's input."""
     grid, cell = encoder.backbone.grid, torch.tensor([unit.column, unit.row])
     if isinstance(encoder, CropEncoder):
         side = encoder.crop_size
@@ -103,20 +104,20 @@ def field_in_window(encoder: RegionEncoder, unit: Unit, window_size: Tensor) -> 
 
 @lru_cache(4)
 @torch.no_grad()
-def _map_side(encoder: RegionEncoder, side: int) -> int:
+def _map_side(encoder: Encoder, side: int) -> int:
     return encoder.backbone.trunk(torch.zeros(1, 3, side, side, device=encoder.device)).shape[-1]
 
 
 @lru_cache(64)
-def _field(encoder: RegionEncoder, side: int, column: int, row: int) -> tuple[int, int, int, int]:
+def _field(encoder: Encoder, side: int, column: int, row: int) -> tuple[int, int, int, int]:
     return receptive_field(encoder.backbone.trunk, side, row, column)
 
 
-def _tile(encoder: RegionEncoder, unit: Unit, response: Response, strongest: float) -> Image.Image:
+def _tile(encoder: Encoder, unit: Unit, response: Response, strongest: float) -> Image.Image:
     image = load_image(response.path)
     pixels, size = torch.from_numpy(shrink(image, 8 * TILE)), (image.shape[1], image.shape[0])
-    windows, grey = encoder.encoding.warp(torch.tensor([response.box]), size), torch.full((3,), 128.0)
-    crop = sample_pixels(pixels, windows, TILE, grey, torch.ones(3))[0].permute(1, 2, 0) + grey
+    windows = encoder.encoding.warp(torch.tensor([response.box]), size)
+    crop = sample_pixels(pixels, windows, TILE, (_GREY,) * 3, (1, 1, 1))[0].permute(1, 2, 0) + _GREY
     tile = Image.fromarray(crop.byte().numpy())
     window_size = (
         (windows.extent[0, 2:] - windows.extent[0, :2]) * torch.tensor(size) * encoder.encoding.image_size / max(size)
@@ -127,8 +128,8 @@ def _tile(encoder: RegionEncoder, unit: Unit, response: Response, strongest: flo
     return tile
 
 
-def unit_grid(encoder: RegionEncoder, responses: dict[Unit, list[Response]]) -> Image.Image:
-    """A row for each unit: its windows, with the receptive field in white and the normalised activation."""
+def unit_grid(encoder: Encoder, responses: dict[Unit, list[Response]]) -> Image.Image:
+    """Draw a row for each unit: its windows, with the receptive field in white and the normalised activation."""
     if not responses:
         raise RcnnError("the images gave no proposals, so there is nothing to show")
     step = TILE + 2

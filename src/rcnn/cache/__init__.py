@@ -1,0 +1,1 @@
+"""Results that are named by their content, and kept from one run to the next."""

@@ -1,0 +1,1 @@
+"""From overrides to checked settings, and from settings to objects."""

@@ -1,0 +1,1 @@
+"""Training networks with Lightning: batches, modules and the Trainer."""

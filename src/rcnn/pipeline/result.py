@@ -1,0 +1,69 @@
+"""A finished run, and the files that hold its results."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rcnn.cache.sources import Proposals
+from rcnn.data.records import Dataset
+from rcnn.evaluation.result_files import write_coco, write_comp4
+from rcnn.files import write_json
+from rcnn.model.detector import FILE_NAME, Detector
+from rcnn.pipeline.assessment import Outcome
+from rcnn.pipeline.run_folder import RUN_FORMAT
+from rcnn.solvers.svm import MiningRound
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """`outcomes` has the detections and scores of "val" and "test", and `unrefined` has them without regression."""
+
+    detector: Detector
+    run_dir: Path
+    dataset: Dataset
+    proposals: Proposals
+    outcomes: dict[str, Outcome]
+    unrefined: dict[str, Outcome]
+    proposal_recall: dict[str, float]
+    mining: list[MiningRound]
+    seconds: dict[str, float]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """These are the figures of metrics.json."""
+        test, val = self._figures("test"), self._figures("val")
+        thresholds, leaks = self.detector.thresholds, self.dataset.leaks
+        return {"format": RUN_FORMAT, **test, "val": val, "thresholds": thresholds, "leaks": leaks}
+
+    def _figures(self, split: str) -> dict[str, Any]:
+        unrefined = self.unrefined[split].scores
+        return self.outcomes[split].scores.as_json() | {
+            "map_without_regression": unrefined.map,
+            "ap_without_regression": unrefined.ap,
+            "proposal_recall": self.proposal_recall.get(split),
+        }
+
+    def logged_figures(self) -> dict[str, float | None]:
+        figures = {}
+        for split, (_, scores) in self.outcomes.items():
+            figures[f"{split}/map"] = scores.map
+            figures[f"{split}/map_without_regression"] = self.unrefined[split].scores.map
+            figures |= {f"{split}/ap/{name}": ap for name, ap in scores.ap.items()}
+            figures |= {f"{split}/coco/{name}": value for name, value in scores.coco.items()}
+        return figures
+
+    def write(self, folder: Path) -> None:
+        dataset, results = self.dataset, self.outcomes["test"].results
+        self.detector.save(folder / FILE_NAME)
+        name = "test" if " " in dataset.origins["test"] else dataset.origins["test"]
+        write_comp4(folder / "results", name, results, dataset.splits["test"], dataset.classes)
+        write_coco(folder / "results/coco.json", results, dataset.splits["test"], dataset.category_ids)
+        write_json(folder / "splits.json", {role: [r.id for r in records] for role, records in dataset.splits.items()})
+        write_json(folder / "metrics.json", self.metrics)
+
+    def __repr__(self) -> str:
+        lines = [f"A run in {self.run_dir}, with a detector of {len(self.dataset.classes)} classes"]
+        for split, (_, scores) in self.outcomes.items():
+            figure = "no labels" if scores.map is None else f"mAP {scores.map:.3f} ({scores.metric})"
+            lines.append(f"  {split}: {figure}, on {len(self.dataset.splits[split])} images")
+        return "\n".join(lines)

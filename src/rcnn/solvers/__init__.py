@@ -1,0 +1,1 @@
+"""Fits that take arrays and give weights: SVMs, ridge regression and calibration."""
