@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import DATA, needs_data, random_boxes, rcnn, record, write
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -71,6 +71,70 @@ def test_crowds_count_neither_way_and_absent_classes_have_no_ap():
 def test_a_class_with_no_detections_counts_as_0_in_the_intervals():
     image = record([[0, 0, 50, 50], [60, 60, 90, 90]], [0, 1])
     assert set(bootstrap_map(on_one_image([[0, 0, 50, 50]]), [image], 2, "voc12")) == {0.5}
+
+
+def pycocotools_figures(results, records, class_count):
+    """Return the twelve figures, with None for its −1, and the AP of each label that has objects."""
+
+    def index(rows):
+        coco = COCO()
+        coco.dataset = {
+            "images": [{"id": image} for image in range(len(records))],
+            "categories": [{"id": label} for label in range(class_count)],
+            "annotations": [row | {"id": n} for n, row in enumerate(rows, start=1)],
+        }
+        coco.createIndex()
+        return coco
+
+    def row(image, label, box, **more):
+        x1, y1, x2, y2 = box.tolist()
+        place = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
+        return {"image_id": int(image), "category_id": int(label), **place, **more}
+
+    objects = zip(*Objects.of(records), strict=True)
+    truth = index(row(image, label, box, iscrowd=int(ignored)) for image, label, box, ignored, _ in objects)
+    found = index(row(image, label, box, score=value) for image, label, value, box in zip(*results, strict=True))
+    evaluation = COCOeval(truth, found, "bbox")
+    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    ap = evaluation.eval["precision"][:, :, :, 0, -1].mean(axis=(0, 1))
+    return [value if value >= 0 else None for value in evaluation.stats], ap[ap >= 0].tolist()
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.integers(0, 10_000), st.sampled_from([0, 8, 40, 250]))
+def test_coco_figures_are_those_of_pycocotools_with_ties_crowds_and_every_size(seed, count):
+    rng = np.random.default_rng(seed)
+
+    def on_a_grid(count):  # so that overlaps tie, and areas fall on the bounds of the sizes
+        corners = 8.0 * rng.integers(3, size=(count, 2))
+        return np.hstack([corners, corners + rng.choice([24, 32, 40, 96, 104], (count, 1))])
+
+    records = [record(on_a_grid(n), rng.integers(2, size=n), difficult=[5], crowd=[7]) for n in (9, 0, 5)]
+    results = Results(rng.integers(3, size=count), rng.integers(3, size=count), rng.random(count), on_a_grid(count))
+    results.scores.round(1, out=results.scores)
+    results.boxes[::2] += rng.integers(-4, 5, results.boxes[::2].shape)
+    results.images[100:], results.labels[100:] = 0, 0  # past the limit of 100
+    figures, ap = pycocotools_figures(results, records, 3)
+    by_coco, by_voc = (score(results, records, ["a", "b", "c"], metric) for metric in ("coco", "voc07"))
+    assert list(by_coco.coco.values()) == pytest.approx(figures, abs=1e-9)
+    assert list(by_coco.ap.values()) == pytest.approx(ap, abs=1e-9)
+    assert by_voc.coco == by_coco.coco
+
+
+@pytest.mark.parametrize(
+    ("count", "wrong", "ap"),
+    [(100, 0, 1), (100, 100, 0), (101, 202, 1 / 3), (101, 303, 0), (400, 0, 1)],
+)
+def test_the_limit_on_detections_grows_only_past_100_objects_of_a_class(count, wrong, ap):
+    boxes = [[10 * n, 0, 10 * n + 8, 8] for n in range(count)]
+    image = record([*boxes, [0, 20, 8, 28]], [0] * count + [1])
+    results = on_one_image([[0, 50, 8, 58]] * wrong + boxes)
+    assert score(results, [image], ["a", "b"], "coco").ap == {"a": pytest.approx(ap), "b": 0}
+
+
+def test_a_split_with_no_labels_has_no_coco_figures():
+    figures = score(on_one_image([[0, 0, 9, 9]]), [record([])], ["a"]).coco
+    assert len(figures) == 12 and set(figures.values()) == {None}
 
 
 def test_each_kind_of_mistake():

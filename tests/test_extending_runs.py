@@ -47,6 +47,7 @@ def test_train_takes_settings_trainer_arguments_and_callbacks_and_returns_the_ru
         assert steps.clipping == [0.5] * 6
     assert finished.metrics == metrics(finished.run_dir) and finished.detector.encoder.encoding.warp.padding == 8
     assert len(repr(finished).splitlines()) == 3 and f"{finished.metrics['map']:.3f}" in repr(finished)
+    assert f"COCO AP {finished.metrics['coco']['ap']:.3f}" in repr(finished)
 
 
 def test_compose_and_run_work_as_documented(run_dir):

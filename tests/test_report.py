@@ -1,8 +1,10 @@
 import shutil
 
 import pytest
-from helpers import QUICK, train
+from helpers import QUICK, REPO, TINY, metrics, rcnn, train
 from playwright.sync_api import sync_playwright
+
+from rcnn.reports.comparison import Comparison, find_runs
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 SECTIONS = ["Average precision", "Proposal recall", "Errors", "Best detections", "Worst detections"]
@@ -29,3 +31,32 @@ def test_the_report_is_whole_offline_safe_and_fits_any_screen(shapes, tmp_path):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert not messages and [request for request in requests if not request.startswith("data:")] == [url]
+
+
+def last_row(run):
+    comparison = Comparison(find_runs([run]))
+    return dict(zip(comparison.header, comparison.rows[-1], strict=True))
+
+
+def test_cocos_ap_stands_beside_map(run_dir, shapes, capsys):
+    figures, page = metrics(run_dir), (run_dir / "report.html").read_text("utf-8")
+    ap = f"{figures['coco']['ap']:.3f}"
+    assert figures["metric"] == "voc07" and figures["val"]["coco"].keys() == figures["coco"].keys()
+    assert f"<strong>COCO AP {ap}</strong>" in page and f"<td>COCO AP</td><td>{ap}</td>" in page
+    assert "95% interval" in page and last_row(run_dir)["± 95%"] is not None
+    assert list(last_row(run_dir).items())[-1] == ("test COCO AP", figures["coco"]["ap"])
+    assert last_row(REPO / "tests/stored/format-1")["test COCO AP"] is None
+
+    capsys.readouterr()
+    assert rcnn("evaluate", run_dir, "--data", shapes) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "COCO" in line]
+    assert rows[0] == ["COCO", "AP", ap] and len(rows) == 6
+
+
+def test_a_map_by_cocos_metric_is_not_given_the_interval_of_iou_one_half(run_dir, tmp_path):
+    run = tmp_path / "run"
+    train(run, "evaluation.metric=coco", base=TINY)
+    assert "interval of" not in (run / "report.html").read_text("utf-8")
+    assert last_row(run)["± 95%"] is None
+    coco, voc = find_runs([run, run_dir])
+    assert coco.test_ids == voc.test_ids and coco.margin_of_gap(voc) is None

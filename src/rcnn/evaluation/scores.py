@@ -1,7 +1,7 @@
 """AP per class and its mean, by any of the three metrics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,15 @@ class Scores:
     """Every class that has objects in the split is here. One that is never detected has an AP of 0."""
     curves: dict[str, Curve]
     """At IoU 0.5."""
-    coco: dict[str, float | None] = field(default_factory=dict)
+    coco: dict[str, float | None]
+    """These are COCO's twelve figures, whatever the metric. One is None if no object has its size."""
 
     @property
     def map(self) -> float | None:
         return float(np.mean(list(self.ap.values()))) if self.ap else None
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "metric": self.metric,
-            "map": self.map,
-            "ap": self.ap,
-            **({"coco": self.coco} if self.coco else {}),
-        }
+        return {"metric": self.metric, "map": self.map, "ap": self.ap, "coco": self.coco}
 
 
 def score(results: Results, records: Sequence[Record], classes: Sequence[str], metric: str = "voc07") -> Scores:
@@ -41,12 +37,11 @@ def score(results: Results, records: Sequence[Record], classes: Sequence[str], m
         raise RcnnError(f"there is no metric {metric!r}; choose from {', '.join(METRICS)}")
     objects = Objects.of(records)
     by_label = curves(judge(results, objects, len(classes)), objects, len(classes))
-    labels = list(by_label)
-    by_name = {classes[label]: by_label[label] for label in labels}
-    if metric == "coco" and labels:
-        ap, summary = coco_scores(results, records, labels)
-        return Scores(metric, dict(zip(by_name, ap, strict=True)), by_name, summary)
-    return Scores(metric, {name: curve.average_precision(metric) for name, curve in by_name.items()}, by_name)
+    ap, summary = coco_scores(results, records, len(classes))
+    if metric != "coco":
+        ap = {label: curve.average_precision(metric) for label, curve in by_label.items()}
+    named_curves = {classes[label]: curve for label, curve in by_label.items()}
+    return Scores(metric, {classes[label]: value for label, value in ap.items()}, named_curves, summary)
 
 
 def bootstrap_map(results: Results, records: Sequence[Record], class_count: int, metric: str) -> list[float]:

@@ -1,6 +1,6 @@
 """PASCAL VOC's average precision."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +43,25 @@ class Objects(NamedTuple):
         return Objects(images, *columns)
 
 
+def pairs_in_turn(keys: np.ndarray, object_keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the rows of all the boxes and objects that share a key. The nth turn pairs each box with its nth object."""
+    order = object_keys.argsort(kind="stable")
+    counts = np.bincount(object_keys, minlength=keys.max(initial=0) + 1)
+    first, remaining = (counts.cumsum() - counts)[keys], counts[keys]
+    rows = remaining.nonzero()[0]
+    for nth in range(remaining.max(initial=0)):
+        rows = rows[remaining[rows] > nth]
+        yield rows, order[first[rows] + nth]
+
+
+def overlap_of(boxes: np.ndarray, objects: np.ndarray, *, cover: bool | np.ndarray) -> np.ndarray:
+    """Return each box's IoU with the object in its row or, where `cover` is true, the part of it inside that object."""
+    (x1, y1, x2, y2), (u1, v1, u2, v2) = boxes.astype(float).T, objects.astype(float).T
+    width, height = np.minimum(x2, u2) - np.maximum(x1, u1), np.minimum(y2, v2) - np.maximum(y1, v1)
+    shared, area = width.clip(min=0) * height.clip(min=0), (x2 - x1) * (y2 - y1)
+    return shared / np.where(cover, area, area + (u2 - u1) * (v2 - v1) - shared).clip(min=1e-12)
+
+
 def best_overlaps(
     keys: np.ndarray, boxes: np.ndarray, object_keys: np.ndarray, objects: np.ndarray, *, cover: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -50,18 +69,9 @@ def best_overlaps(
 
     With `cover`, the overlap is the part of the box that lies inside the object.
     """
-    order = object_keys.argsort(kind="stable")
-    counts = np.bincount(object_keys, minlength=keys.max(initial=0) + 1)
-    first, remaining = (counts.cumsum() - counts)[keys], counts[keys]
     best, matched = np.zeros(len(keys)), np.full(len(keys), -1)
-    rows = remaining.nonzero()[0]
-    for nth in range(remaining.max(initial=0)):  # every box against its nth object, all at once
-        rows = rows[remaining[rows] > nth]
-        partners = order[first[rows] + nth]
-        (x1, y1, x2, y2), (u1, v1, u2, v2) = boxes[rows].astype(float).T, objects[partners].astype(float).T
-        width, height = np.minimum(x2, u2) - np.maximum(x1, u1), np.minimum(y2, v2) - np.maximum(y1, v1)
-        shared, area = width.clip(min=0) * height.clip(min=0), (x2 - x1) * (y2 - y1)
-        overlap = shared / (area if cover else area + (u2 - u1) * (v2 - v1) - shared).clip(min=1e-12)
+    for rows, partners in pairs_in_turn(keys, object_keys):
+        overlap = overlap_of(boxes[rows], objects[partners], cover=cover)
         better = overlap > best[rows]
         best[rows[better]], matched[rows[better]] = overlap[better], partners[better]
     return best, matched

@@ -64,6 +64,9 @@ class Run:
     def __repr__(self) -> str:
         lines = [f"A run in {self.run_dir}, with a detector of {len(self.dataset.classes)} classes"]
         for split, (_, scores) in self.outcomes.items():
-            figure = "no labels" if scores.map is None else f"mAP {scores.map:.3f} ({scores.metric})"
+            if scores.map is None:
+                figure = "no labels"
+            else:
+                figure = f"mAP {scores.map:.3f} ({scores.metric}), COCO AP {scores.coco['ap']:.3f}"
             lines.append(f"  {split}: {figure}, on {len(self.dataset.splits[split])} images")
         return "\n".join(lines)

@@ -31,9 +31,11 @@ PAPER: dict[tuple[bool, str, str], tuple[float, float | None]] = {
 @dataclass
 class _Metrics:
     format: int
+    metric: str
     map: float | None
     map_without_regression: float | None
     val: dict[str, Any]
+    coco: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,7 +70,9 @@ class StoredRun:
         metrics, analysis = read_json(folder / "metrics.json", _Metrics), folder / "analysis.json"
         if metrics.format > RUN_FORMAT:
             raise RcnnError(f"{folder} has format {metrics.format}, but this rcnn reads up to {RUN_FORMAT}; upgrade it")
-        resampled = read_json(analysis, _Analysis).resampled_map if analysis.exists() else []
+        # The resampled figures are at IoU 0.5, so they say nothing about the noise of a mAP by COCO's metric.
+        has_interval = analysis.exists() and metrics.metric != "coco"
+        resampled = read_json(analysis, _Analysis).resampled_map if has_interval else []
         splits = folder / "splits.json"
         test_ids = read_json(splits, _Splits).test if splits.exists() else []
         return StoredRun(folder, shaping_settings(read_config(folder)), metrics, resampled, test_ids)
@@ -110,9 +114,15 @@ class Comparison:
         self.header = ["run", *self.keys, "val mAP", "test mAP", "± 95%", "without regression"]
         if with_paper:
             self.header += ["paper without regression", "paper"]
-        self.header.append("± 95% of the gap to the first")
+        self.header += ["± 95% of the gap to the first", "test COCO AP"]
         self.rows = [
-            [*self._row(run), *(run.paper if with_paper else ()), run.margin_of_gap(self.runs[0])] for run in self.runs
+            [
+                *self._row(run),
+                *(run.paper if with_paper else ()),
+                run.margin_of_gap(self.runs[0]),
+                run.metrics.coco.get("ap"),
+            ]
+            for run in self.runs
         ]
 
     def _row(self, run: StoredRun) -> list[object]:

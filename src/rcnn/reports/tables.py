@@ -10,6 +10,15 @@ from rich.text import Text
 
 from rcnn.evaluation.scores import Scores
 
+COCO_TITLES = {
+    "ap": "COCO AP",
+    "ap50": "COCO AP50",
+    "ap75": "COCO AP75",
+    "ap_small": "COCO AP small",
+    "ap_medium": "COCO AP medium",
+    "ap_large": "COCO AP large",
+}
+
 
 def cell(value: object) -> str:
     return "–" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
@@ -27,15 +36,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def ap_rows(classes: Sequence[str], columns: Iterable[Scores]) -> list[list[object]]:
+    """Return a row for each class, one for mAP, and one for each of COCO's APs."""
     columns = list(columns)
     rows: list[list[object]] = [[name, *(scores.ap.get(name) for scores in columns)] for name in classes]
-    return [*rows, ["mAP", *(scores.map for scores in columns)]]
+    rows.append(["mAP", *(scores.map for scores in columns)])
+    rows.extend([title, *(scores.coco[key] for scores in columns)] for key, title in COCO_TITLES.items())
+    return rows
 
 
 def print_ap(classes: Sequence[str], columns: Mapping[str, Scores]) -> None:
     first = next(iter(columns.values()))
-    summary = [[f"COCO {name}", *(scores.coco[name] for scores in columns.values())] for name in first.coco]
-    print_table([f"class ({first.metric})", *columns], ap_rows(classes, columns.values()) + summary)
+    print_table([f"class ({first.metric})", *columns], ap_rows(classes, columns.values()))
 
 
 def print_notes(notes: Iterable[str]) -> None:
