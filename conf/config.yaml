@@ -3,6 +3,7 @@ defaults:
   - machinery
   - optimisation@finetune
   - optimisation@proposer_training
+  - optimisation@refiner_training
   - _self_
   - backbone: resnet18
   - proposals: fast
@@ -15,7 +16,10 @@ warp: anisotropic
 padding: 16
 mean: dataset
 min_object_size: null
+tiles: "off"
+standardise: false
 classifier: svm
+refine: none
 
 data:
   train_split: null
@@ -30,8 +34,44 @@ data:
   classes: null
   check_sizes: true
 
+views:
+  count: 0
+  side: 280
+  zoom: 1.4
+  stretch: 1.15
+  colour: 0.25
+  mirror: true
+  turns: auto
+
 proposer_training:
-  images_per_batch: 8
+  steps: auto
+  auto_steps: 1800
+  images_per_batch: 4
+  optimizer: muon
+  lr: 0.003
+  weight_decay: 0.1
+  max_gradient_norm: 2
+  warmup: 30
+
+refiner:
+  width: 48
+  dropout: 0.1
+  boxes_per_image: 6
+  passes: 1
+  least: 16
+  min_confidence: 0.15
+  quality_power: 3
+  soft_nms: 0.4
+
+refiner_training:
+  steps: auto
+  auto_steps: 1800
+  images_per_batch: 4
+  optimizer: muon
+  lr: 0.002
+  weight_decay: 0.1
+  max_gradient_norm: 2
+  warmup: 30
 
 finetune:
   steps: 600
@@ -44,6 +84,7 @@ finetune:
   mirror: true
   train_trunk: true
   freeze_batchnorm: true
+  channel_dropout: 0
   init_std: 0.1
   lr: 0.0005
   trunk_lr_scale: 0.3

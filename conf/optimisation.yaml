@@ -1,9 +1,11 @@
 # The defaults of every network's training.
 steps: 1000
+auto_steps: 1000
 optimizer: adamw
 lr: 0.001
 momentum: 0.9
 weight_decay: 0.05
+max_gradient_norm: null
 schedule: cosine
 warmup: 10
 decay_every: 20000

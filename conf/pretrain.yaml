@@ -15,6 +15,7 @@ pretrain:  # as under `finetune` in config.yaml
   steps: 5000
   train_trunk: true
   freeze_batchnorm: false
+  channel_dropout: 0
   init_std: 0.01
   optimizer: sgd
   lr: 0.01

@@ -3,6 +3,7 @@ name: ???
 weights: published
 crop_size: 224
 stages: [-1]
+extra_stages: []
 grid: 4
 neck_width: null
 head_width: 512

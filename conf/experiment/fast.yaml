@@ -1,32 +1,35 @@
 # @package _global_
-# A frozen DINOv2-S at a small size: for quick training and detection on a CPU.
+# A frozen DINOv2-S with a learned proposer and an edge refiner: for quick training and detection on a CPU.
 defaults:
   - override /backbone: dinov2_small
   - override /regions: shared
+  - override /proposals: learned
 
 image_size: 322
-min_object_size: 36
+min_object_size: 18
+tiles: auto
+standardise: true
 padding: 40
 precision: mixed
 classifier: softmax
+refine: edges
 
 backbone:
   grid: 5
   neck_width: 128
 
-proposals:
-  size: 288
-  min_size: 5
-  margin: 1.5
-  duplicate_iou: 0.75
-  limit: 1000
+views:
+  count: auto
 
 finetune:
-  steps: 2500
-  warmup: 50
+  steps: auto
+  auto_steps: 900
+  warmup: 30
   soft_labels: 0.2
   positives: 64
-  negatives: 192
+  negatives: 128
+  mirror: false  # the views are mirrored already
+  channel_dropout: 0.5
   weight_decay: 0.3
 
 svm:  # for classifier=svm
@@ -34,15 +37,13 @@ svm:  # for classifier=svm
   negative_iou: 0.2
 
 bbox:
-  min_iou: 0.5
+  enabled: false
+  min_iou: 0.5  # these are for bbox.enabled=true
   ridge_lambda: 1000
   max_pairs: 4000
   shared_lambda: 1000
 
 postprocess:
-  nms_iou: 0.5
-  soft_nms: 0.25
-  vote_iou: 0.55
-  support: 0.15
-  second_pass: 100
-  candidates: 2000
+  nms_iou: 0.6
+  candidates: 1000
+  max_detections: 1000

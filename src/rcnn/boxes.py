@@ -30,6 +30,13 @@ def clip(boxes: Tensor, size: Size) -> Tensor:
     return clip_boxes_to_image(boxes, size[::-1])
 
 
+def rescale(boxes: Tensor, old: Size, new: Size) -> Tensor:
+    """Return where the boxes of an image of the `old` size are once it has the `new` size."""
+    x1, y1, x2, y2 = boxes.unbind(-1)
+    across, down = new[0] / old[0], new[1] / old[1]
+    return torch.stack([x1 * across, y1 * down, x2 * across, y2 * down], dim=-1)
+
+
 def has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
 

@@ -42,6 +42,9 @@ class Regions:
     def to(self, device: torch.device | str) -> "Regions":
         return Regions(**{name: field.to(device) for name, field in self.fields.items()})
 
+    def shift(self, x: float, y: float) -> "Regions":
+        return self.replace(boxes=self.boxes + self.boxes.new_tensor([x, y, x, y]))
+
     def best_first(self) -> "Regions":
         return self[self.scores.argsort(descending=True)]
 

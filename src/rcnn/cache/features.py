@@ -154,9 +154,10 @@ class CachedEncoder(nn.Module):
     def __init__(self, store: FeatureStore, record: Record) -> None:
         super().__init__()
         self.store, self.record, self.maps = store, record, store.maps(record)
+        self.autocast = store.encoder.autocast
         self.proposals = store.proposals[record].to(store.encoder.device)
 
-    def forward(self, image: Tensor) -> Maps:
+    def forward(self, image: Tensor, working_side: int | None) -> Maps:
         return self.maps
 
     @cached_property

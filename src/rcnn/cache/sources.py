@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from rcnn import ranks
+from rcnn.boxes import size_of
 from rcnn.cache.entries import Cache, Key, Task
-from rcnn.data.images import load_image
 from rcnn.data.records import Record
+from rcnn.data.views import View, image_of
+from rcnn.layers import dense_map
 from rcnn.model.encoder import Encoder
 from rcnn.parts import Maps
 from rcnn.proposals.base import Proposer, checked_boxes
@@ -19,7 +21,11 @@ Proposals = dict[Record, Tensor]
 
 
 def pixels_of(record: Record) -> Tensor:
-    return torch.from_numpy(load_image(record.file))
+    return torch.from_numpy(image_of(record))
+
+
+def working_side_of(record: Record) -> int | None:
+    return record.working_side if isinstance(record, View) else None
 
 
 class Sources:
@@ -28,8 +34,15 @@ class Sources:
     def __init__(self, cache: Cache, encoder: Encoder) -> None:
         self.cache, self.encoder = cache, encoder
         backbone, encoding = encoder.backbone, encoder.encoding
-        network = backbone.architecture.name, backbone.architecture.stages, encoder.std, encoder.uses_bfloat16
-        self.trunk_digest = digest(backbone.trunk.state_dict(), network, encoding.image_size, encoding.mean)
+        network = (
+            backbone.architecture.name,
+            backbone.architecture.stages,
+            backbone.architecture.extra_stages,
+            encoder.std,
+            encoder.uses_bfloat16,
+        )
+        weights = backbone.trunk.state_dict(), encoder.standardise.state_dict()
+        self.trunk_digest = digest(*weights, network, encoding.image_size, encoding.mean)
         inputs = {"pixels": ("images", encoding.image_size), "trunk": ("maps", self.trunk_digest)}
         self.kind, self.settings = inputs[encoder.source]
 
@@ -39,7 +52,7 @@ class Sources:
         return 1 if self.encoder.device.type == "cpu" else min(torch.get_num_threads(), 4)
 
     def compute(self, record: Record) -> Maps:
-        return self.encoder(pixels_of(record).to(self.encoder.device))
+        return self.encoder(pixels_of(record).to(self.encoder.device), working_side_of(record))
 
     def task(self, record: Record) -> Task:
         def all_but_the_image() -> Tensors:
@@ -52,8 +65,13 @@ class Sources:
         return self.cache.get(self.task(record))[self.encoder.source]
 
     def maps(self, record: Record) -> Maps:
-        maps = {"image": pixels_of(record), **self.cache.get(self.task(record))}
+        maps = self.cache.get(self.task(record))
+        maps["image"] = maps["pixels"] if size_of(maps["pixels"]) == record.size else pixels_of(record)
         return {name: value.to(self.encoder.device) for name, value in maps.items()}
+
+    def channels(self, record: Record) -> int:
+        """Count the channels that a proposer or a refiner is given."""
+        return dense_map(self.maps(record)).shape[2]
 
     def fill(self, records: Sequence[Record]) -> None:
         """Cache these images' maps where every rank can read them."""

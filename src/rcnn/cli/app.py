@@ -56,7 +56,8 @@ def train(overrides: Overrides = None) -> None:
     \b
     experiment=best|fast|paper   regions=crop|shared   trainer=auto|cpu|gpu|ddp   logger=csv|wandb|tensorboard
     backbone=resnet18|alexnet|vgg16|dinov2_small|dinov2_base|convnext_tiny|timm
-    proposals=fast|single|quality|opencv|file   run_dir=FOLDER   cache_dir=FOLDER   seed=N
+    proposals=fast|single|quality|opencv|learned|file   refine=none|edges   tiles=auto|off|SIZE
+    run_dir=FOLDER   cache_dir=FOLDER   seed=N
     """
     with _starting():
         from rcnn.cli.train import train_command
@@ -96,6 +97,7 @@ def detect(
     voc: Annotated[Path | None, Option(help="Write VOC labels into this folder.")] = None,
     yolo: Annotated[Path | None, Option(help="Write YOLO labels into this folder.")] = None,
     min_score: Annotated[float | None, Option(min=0, max=1, help="Default: each class's own threshold.")] = None,
+    tiles: Annotated[str | None, Option(help="auto, off, or a tile's side in pixels. Default: as trained.")] = None,
     proposals: Proposals = None,
     device: Device = None,
 ) -> None:
@@ -104,7 +106,7 @@ def detect(
         from rcnn.cli.detect import Destinations, detect, load_detector
 
         loaded = load_detector(detector, device)
-    detect(loaded, paths, Destinations(json, csv, coco, draw, voc, yolo), min_score, proposals, coco_images)
+    detect(loaded, paths, Destinations(json, csv, coco, draw, voc, yolo), min_score, proposals, coco_images, tiles)
 
 
 @app.command()

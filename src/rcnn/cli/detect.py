@@ -97,7 +97,9 @@ def detect(
     min_score: float | None,
     proposals: Path | None,
     coco_images: Path | None,
+    tiles: str | None,
 ) -> None:
+    tiling = detector.tiling.with_tiles(tiles)
     if isinstance(detector.proposer, GivenProposals) and proposals is None:
         origin = detector.proposer.origin
         raise RcnnError(f"this detector was trained on proposals from {origin}; give these images' with --proposals")
@@ -110,7 +112,9 @@ def detect(
     def prepare(path: Path) -> tuple[torch.Tensor, Regions | None] | None:
         try:
             pixels = load_image(path)
-            return detector.prepare(pixels, stored.of(path, (pixels.shape[1], pixels.shape[0])) if stored else None)
+            return detector.prepare(
+                pixels, stored.of(path, (pixels.shape[1], pixels.shape[0])) if stored else None, tiling
+            )
         except RcnnError as error:
             failures.append(str(error))
             return None
@@ -121,7 +125,9 @@ def detect(
         for path, name, image_id, ready in zip(images, names, ids, prepared, strict=True):
             if ready:
                 pixels, regions = ready
-                found = exports.Found(path, name, image_id, pixels.numpy(), detector.detect(pixels, regions, min_score))
+                found = exports.Found(
+                    path, name, image_id, pixels.numpy(), detector.detect(pixels, regions, min_score, tiling)
+                )
                 for write in writers:
                     write(found)
     written = [str(path) for path in vars(to).values() if path]

@@ -36,7 +36,7 @@ def pretrain(config: PretrainConfig) -> None:
         # Sizes and times stand in for contents here: hashing ILSVRC would take longer than resuming saves.
         files = [(str(path.relative_to(root)), path.stat().st_size, path.stat().st_mtime) for path in images]
         inputs = [files, encoder.encoding, backbone.architecture, config.batch_size, [c.identity for c in callbacks]]
-        train_network(job, "pretrain", module, data, inputs, [callback.value for callback in callbacks])
+        train_network(job, "pretrain", module, data, len(images), inputs, [callback.value for callback in callbacks])
         if is_first_rank():
             with publishing(job.folder, as_plain(config)) as folder:
                 write_bytes(folder / "backbone.safetensors", serialise(backbone.state_dict()))

@@ -74,7 +74,7 @@ def _load_data(config: RunConfig) -> Dataset:
 
 
 def _publish(finished: Run, config: RunConfig, job: Job) -> None:
-    report = RunReport(finished, config.report.similar, has_regression=config.bbox.enabled)
+    report = RunReport(finished, config.report.similar, has_regression=config.bbox.enabled or config.refine != "none")
     with publishing(job.folder, as_plain(config)) as folder:
         finished.write(folder)
         report.write(folder, flat(as_plain(config)), config.report.pictures)

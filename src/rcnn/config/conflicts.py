@@ -10,6 +10,7 @@ from rcnn.errors import refuse
 from rcnn.finetune.module import ClassifierTraining
 from rcnn.finetune.optimisation import Optimisation
 from rcnn.proposals.base import Proposer
+from rcnn.proposals.learned import LearnedProposals
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def refuse_unread(config: JobConfig, unread: Iterable[Unread]) -> None:
 
 def unread_settings(config: JobConfig) -> Iterator[Unread]:
     if config.backbone.name.startswith(("alexnet", "vgg")):
-        own = "backbone.stages backbone.grid backbone.head_width backbone.neck_width"
+        own = "backbone.stages backbone.extra_stages backbone.grid backbone.head_width backbone.neck_width"
         yield own, "AlexNet and VGG keep their own pool5, fc6 and fc7; it needs another backbone"
     if isinstance(config, PretrainConfig):
         yield from _unread_in_classifier("pretrain", config.pretrain)
@@ -60,7 +61,7 @@ def unread_with(config: RunConfig, dataset: Dataset, proposer: object) -> Iterat
                 f"data.{role}_fraction",
                 f"nothing is held out, as the {role} images are those of {dataset.origins[role]!r}",
             )
-    if not (isinstance(proposer, Proposer) and proposer.is_trainable):
+    if not (proposer.is_trainable if isinstance(proposer, Proposer) else isinstance(proposer, LearnedProposals)):
         yield "proposer_training", "it needs a proposer that has parameters to train"
 
 
@@ -69,6 +70,16 @@ def _unread_in_run(config: RunConfig) -> Iterator[Unread]:
     yield from _unread_in_optimisation("proposer_training", config.proposer_training)
     if not config.finetune.steps:
         yield "backbone.dropout", "it needs finetune.steps above 0"
+    yield from _unread_in_optimisation("refiner_training", config.refiner_training)
+    if config.refine != "edges":
+        yield "refiner refiner_training", "it needs refine=edges"
+    if not config.views.count:
+        yield (
+            " ".join(f"views.{name}" for name in vars(config.views) if name != "count"),
+            "it needs views.count above 0",
+        )
+    if config.regions == "crop":
+        yield "standardise backbone.extra_stages", "it needs regions=shared"
     if config.classifier == "softmax":
         yield "svm", "it needs classifier=svm, and this run has classifier=softmax"
     if config.regions == "shared":
@@ -92,6 +103,8 @@ def _unread_in_optimisation(group: str, settings: Optimisation) -> Iterator[Unre
             " ".join(f"{group}.{name}" for name in vars(settings) if name != "steps"),
             f"it needs {group}.steps above 0",
         )
+    if settings.steps != "auto":
+        yield f"{group}.auto_steps", f"it needs {group}.steps=auto"
     if settings.optimizer != "sgd":
         yield f"{group}.momentum", f"it needs {group}.optimizer=sgd"
     if settings.schedule != "step":

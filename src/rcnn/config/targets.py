@@ -14,16 +14,19 @@ from hydra.utils import get_object, instantiate
 from rcnn.config.conflicts import Unread
 from rcnn.config.schema import Target, checked, no_such_setting
 from rcnn.errors import RcnnError, refuse
-from rcnn.pipeline.job import Built
+from rcnn.pipeline.job import Built, ProposerChoice
 from rcnn.pipeline.run_folder import flat
-from rcnn.proposals.base import Proposer
+from rcnn.proposals.learned import LearnedProposals
 from rcnn.proposals.opencv import OpenCVSearch
 from rcnn.proposals.selective import SelectiveSearch
 from rcnn.proposals.stored import ProposalsFile
 from rcnn.reports.tracking import Wandb
 from rcnn.tensors import digest
 
-BUILT_IN: dict[str, list[type]] = {"proposals": [SelectiveSearch, OpenCVSearch, ProposalsFile], "logger": [Wandb]}
+BUILT_IN: dict[str, list[type]] = {
+    "proposals": [SelectiveSearch, OpenCVSearch, LearnedProposals, ProposalsFile],
+    "logger": [Wandb],
+}
 """Recipes set these classes' settings without knowing which class the user will choose."""
 
 
@@ -96,9 +99,9 @@ def identified(config: Mapping[str, Any], name: str, value: Any) -> Built[Any]:
     return Built(value, repr(value) if is_ours else digest(flat(config), *_source_files(config, name)))
 
 
-def build_proposer(target: Target) -> Built[Proposer | ProposalsFile]:
+def build_proposer(target: Target) -> Built[ProposerChoice]:
     proposer = build(target, "proposals")
-    if not isinstance(proposer, Proposer | ProposalsFile):
+    if not isinstance(proposer, ProposerChoice):
         raise RcnnError(f"proposals._target_={target['_target_']} must be a subclass of rcnn.Proposer")
     return identified(target, "proposals", proposer)
 

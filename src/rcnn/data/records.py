@@ -1,7 +1,6 @@
 """The one form that every data format is read into."""
 
 import unicodedata
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,16 +56,6 @@ class Dataset:
         """Objects per class, less the ignored ones."""
         labels = [record.labels[~record.ignored] for record in self.splits[split]]
         return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))
-
-    def smallest_typical_object(self, split: str) -> float:
-        """The least of the classes' median √(width × height), as a fraction of the image's longer side."""
-        sides = defaultdict(list)
-        for record in self.splits[split]:
-            for (x1, y1, x2, y2), label in zip(
-                record.boxes[~record.ignored], record.labels[~record.ignored], strict=True
-            ):
-                sides[label].append(((x2 - x1) * (y2 - y1)) ** 0.5 / max(record.size))
-        return float(min(map(np.median, sides.values())))
 
 
 def class_key(name: str) -> str:

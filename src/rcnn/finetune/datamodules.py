@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from rcnn import ranks
 from rcnn.boxes import mirror
-from rcnn.cache.sources import Proposals, Sources, pixels_of
+from rcnn.cache.sources import Proposals, Sources, pixels_of, working_side_of
 from rcnn.data.images import find_images, load_image
 from rcnn.data.labels import soft_targets, training_regions
 from rcnn.data.records import Dataset, Record
@@ -129,7 +129,7 @@ class RegionDataModule(StepDataModule):
 
 
 class WholeImageDataModule(RegionDataModule):
-    """In place of `samples`, a batch has `images`: pairs of an image and the windows to sample from its map."""
+    """In place of `samples`, a batch has `images`: each image with its working side and its windows."""
 
     def prepare(self) -> None:
         pass
@@ -140,7 +140,7 @@ class WholeImageDataModule(RegionDataModule):
             image = pixels_of(record)
             if flags[0]:
                 image, own = image.flip(1), mirror(own, record.size[0])
-            images.append((image, self.sources.encoder.encoding.warp(own, record.size)))
+            images.append((image, working_side_of(record), self.sources.encoder.encoding.warp(own, record.size)))
         return {"images": images}
 
 

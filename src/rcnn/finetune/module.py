@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rcnn.finetune.optimisation import Learner, Optimisation
 from rcnn.model.encoder import Encoder
-from rcnn.ranges import NonNegative, Positive
+from rcnn.ranges import Fraction, NonNegative, Positive
 from rcnn.tensors import Tensors
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -24,6 +24,8 @@ class ClassifierTraining(Optimisation):
     """The trunk's learning rate is `lr` times this."""
     freeze_batchnorm: bool
     """If true, BatchNorm keeps its published statistics. Make it false when the weights are random."""
+    channel_dropout: Fraction
+    """This share of a shared map's channels is dropped from each region in training."""
     init_std: Positive
     """The new last layer starts from random weights of this standard deviation."""
 
@@ -71,7 +73,8 @@ class RegionClassifier(Learner):
         return batch["samples"]
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        return self.classifier(self.encoder.head(self.encoder.pool5(self.samples(batch))))
+        samples = nn.functional.dropout2d(self.samples(batch), self.settings.channel_dropout, self.training)
+        return self.classifier(self.encoder.head(self.encoder.pool5(samples)))
 
     def measure(self, batch: dict[str, Any]) -> tuple[dict[str, Tensor], int]:
         logits, labels = self(batch), batch["labels"] % self.classifier.out_features
@@ -93,5 +96,5 @@ class WholeImageClassifier(RegionClassifier):
     """A shared map cannot be cached while its trunk is trained, so this classifier makes the maps in every step."""
 
     def samples(self, batch: dict[str, Any]) -> Tensor:
-        encoder = self.encoder
-        return torch.cat([encoder.sample(encoder(image)["trunk"], windows) for image, windows in batch["images"]])
+        maps = ((self.encoder(image, side), windows) for image, side, windows in batch["images"])
+        return torch.cat([self.encoder.sample(own["trunk"], windows) for own, windows in maps])

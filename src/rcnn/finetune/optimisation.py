@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, Linear
 
 from rcnn import ranks
 from rcnn.errors import RcnnError
+from rcnn.finetune.muon import Muon, hidden_matrices
 from rcnn.ranges import Fraction, NonNegative, Positive
 from rcnn.tensors import Tensors
 
@@ -21,16 +22,20 @@ BOOKKEEPING = ("val_every", "val_batches", "checkpoint_every")
 
 @dataclass(frozen=True, kw_only=True)
 class Optimisation:
-    steps: NonNegativeInt
-    """The network is trained for this many steps. With 0 it is not trained."""
-    optimizer: Literal["sgd", "adamw"]
-    """This optimiser takes the steps."""
+    steps: NonNegativeInt | Literal["auto"]
+    """The network is trained for this many steps. With 0 it is not trained, and `auto` follows the data's size."""
+    auto_steps: Positive
+    """With `steps=auto`, 1,000 training views get this many steps, and other numbers get it times their ratio's root."""
+    optimizer: Literal["sgd", "adamw", "muon"]
+    """This optimiser takes the steps. Muon suits small networks that start from random weights."""
     lr: Positive
     """This is the learning rate, before the schedule lowers it."""
     momentum: Fraction
     """This is the momentum of `sgd`."""
     weight_decay: NonNegative
     """This is the optimiser's weight decay."""
+    max_gradient_norm: Positive | None
+    """A longer gradient is shortened to this length."""
     schedule: Literal["step", "cosine"]
     """The rate falls along half a cosine, or in steps."""
     warmup: NonNegativeInt
@@ -46,7 +51,12 @@ class Optimisation:
     checkpoint_every: PositiveInt
     """A checkpoint to resume from is written after each run of this many steps."""
 
-    def build_optimizer(self, groups: Any) -> torch.optim.Optimizer:
+    def step_count(self, views: int) -> int:
+        return round(self.auto_steps * (views / 1000) ** 0.5) if self.steps == "auto" else self.steps
+
+    def build_optimizer(self, groups: Any, network: torch.nn.Module) -> torch.optim.Optimizer:
+        if self.optimizer == "muon":
+            return Muon(groups, hidden_matrices(network), self.lr, self.weight_decay)
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr, self.momentum, weight_decay=self.weight_decay, fused=True)
         return torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay, fused=True)
@@ -104,6 +114,8 @@ class Learner(pl.LightningModule):
         self._step(batch, "val")
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.settings.max_gradient_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), self.settings.max_gradient_norm, foreach=True)
         # Gradients are the same on every rank, so all stop together.
         gradients = (parameter.grad for parameter in reversed(optimizer.param_groups[0]["params"]))
         if not next(gradient for gradient in gradients if gradient is not None).isfinite().all():
@@ -112,6 +124,6 @@ class Learner(pl.LightningModule):
             )
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.settings.build_optimizer(self.parameter_groups())
+        optimizer = self.settings.build_optimizer(self.parameter_groups(), self)
         scheduler = self.settings.build_scheduler(optimizer, self.trainer.max_steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -59,6 +59,7 @@ class _Progress(TQDMProgressBar):
 
 def build_trainer(
     module: Learner,
+    steps: int,
     callbacks: Sequence[pl.Callback],
     hardware: Hardware,
     checkpoint: Path,
@@ -75,8 +76,8 @@ def build_trainer(
             ModelCheckpoint(checkpoint.parent, checkpoint.stem, every_n_train_steps=every, enable_version_counter=False)
         )
     if arguments.get("enable_progress_bar", True) and not any(isinstance(own, ProgressBar) for own in callbacks):
-        callbacks.append(_Progress(1 if sys.stderr.isatty() else max(settings.steps // 10, 1)))
-    steps = arguments.get("max_steps", settings.steps)
+        callbacks.append(_Progress(1 if sys.stderr.isatty() else max(steps // 10, 1)))
+    steps = arguments.get("max_steps", steps)
     ours = {
         "accelerator": hardware.device_type,
         "devices": devices,

@@ -30,6 +30,8 @@ class Architecture:
     """This share of the units of fc6 and fc7 is dropped during fine-tuning."""
     neck_width: PositiveInt | None = None
     """A neck is a learned linear layer that narrows pool5 to this many channels. Only fine-tuning trains it."""
+    extra_stages: tuple[int, ...] = ()
+    """These earlier feature maps go before `stages` in a shared map. The proposer and the refiner read them, but not pool5."""
 
 
 def flatten(pool5: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ class Backbone(nn.Module):
 
     `neck` is linear in the channels, which come last, so it may be applied before sampling or after.
     `mean` and `std` are RGB, from 0 to 1. Unless `head_is_pretrained`, the neck, fc6 and fc7 mean nothing
-    before fine-tuning.
+    before fine-tuning. The first `extra_channels` of the trunk's map are not part of pool5.
     """
 
     def __init__(
@@ -70,11 +72,12 @@ class Backbone(nn.Module):
         head_is_pretrained: bool,
         patch_size: int = 1,
         neck: nn.Module | None = None,
+        extra_channels: int = 0,
     ) -> None:
         super().__init__()
         self.architecture, self.trunk, self.head = architecture, trunk, head
         self.neck = neck or nn.Identity()
-        self.grid, self.patch_size = grid, patch_size
+        self.grid, self.patch_size, self.extra_channels = grid, patch_size, extra_channels
         self.mean, self.std = mean, std
         self.head_is_pretrained = head_is_pretrained
 

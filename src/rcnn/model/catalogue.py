@@ -3,11 +3,13 @@
 from typing import Any, TypeVar
 
 from rcnn.model.encoder import CropEncoder, SharedEncoder
-from rcnn.model.stages import Calibrate, Encode, Regress, Score, SoftmaxScore, TwoPasses
+from rcnn.model.refinement import RefineEdges
+from rcnn.model.stages import Calibrate, Encode, Fuse, Regress, Score, SoftmaxScore, TwoPasses
 from rcnn.model.storage import StoredPart
 from rcnn.model.suppression import Suppress
 from rcnn.parts import Part
 from rcnn.proposals.base import Proposer
+from rcnn.proposals.learned import LearnedProposer
 from rcnn.proposals.opencv import OpenCVSearch
 from rcnn.proposals.selective import SelectiveSearch
 from rcnn.proposals.stored import GivenProposals
@@ -16,8 +18,8 @@ P = TypeVar("P", bound=Part)
 
 PARTS: list[type[Part]] = [
     *(CropEncoder, SharedEncoder),
-    *(SelectiveSearch, OpenCVSearch, GivenProposals),
-    *(Encode, Score, SoftmaxScore, Regress, TwoPasses, Suppress, Calibrate),
+    *(SelectiveSearch, OpenCVSearch, LearnedProposer, GivenProposals),
+    *(Encode, Score, SoftmaxScore, Fuse, Regress, TwoPasses, Suppress, RefineEdges, Calibrate),
 ]
 
 

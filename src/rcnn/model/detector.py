@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self, cast, overload
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rcnn.boxes import size_of
+from rcnn.boxes import covered_fraction, size_of
 from rcnn.data.images import ImageLike, load_image
 from rcnn.errors import RcnnError
 from rcnn.model.catalogue import describe, rebuild, stored_proposer
@@ -17,6 +18,7 @@ from rcnn.model.encoder import CropEncoder, Encoder
 from rcnn.model.int8 import quantised
 from rcnn.model.stages import Stage
 from rcnn.model.storage import Header, read_detector, write_detector
+from rcnn.model.tiling import Pass, Tiles, Tiling
 from rcnn.progress import map_in_threads
 from rcnn.proposals.base import Proposer, checked_boxes
 from rcnn.regions import Detections, Regions
@@ -42,17 +44,18 @@ class Detector(nn.Module):
         classes: Sequence[str],
         category_ids: Sequence[int | str] = (),
         images: dict[str, list[str]] | None = None,
+        tiling: Tiling | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.proposer, self.stages = encoder, proposer, nn.ModuleList(stages)
         self.classes, self.category_ids = list(classes), list(category_ids or range(1, len(classes) + 1))
-        self.images = images or {}
+        self.images, self.tiling = images or {}, tiling or Tiling("off", encoder.encoding.image_size)
         self.min_scores = nn.Buffer(torch.full((len(classes),), 0.5))
         self.eval()
 
-    def forward(self, image: Tensor, proposals: Regions | None = None) -> Regions:
-        """Detect in a uint8 `[H, W, 3]` image, with no threshold. `proposals` stand in for the proposer's."""
-        maps = self.encoder(image)
+    def forward(self, image: Tensor, proposals: Regions | None = None, working_side: int | None = None) -> Regions:
+        """Make one pass over a uint8 `[H, W, 3]` image, with no threshold. `proposals` stand in for the proposer's."""
+        maps = self.encoder(image, working_side)
         regions = self.proposer(image, maps) if proposals is None else proposals
         for stage in self.stages:
             regions = stage(regions, maps, self.encoder)
@@ -60,7 +63,11 @@ class Detector(nn.Module):
 
     @overload
     def __call__(
-        self, image: ImageLike, min_score: float | None = None, proposals: Boxes | None = None
+        self,
+        image: ImageLike,
+        min_score: float | None = None,
+        proposals: Boxes | None = None,
+        tiles: Tiles | None = None,
     ) -> Detections: ...
 
     @overload
@@ -69,38 +76,48 @@ class Detector(nn.Module):
         image: list[ImageLike] | tuple[ImageLike, ...],
         min_score: float | None = None,
         proposals: Sequence[Boxes] | None = None,
+        tiles: Tiles | None = None,
     ) -> list[Detections]: ...
 
-    def __call__(self, image, min_score=None, proposals=None):  # type: ignore[no-untyped-def]
+    def __call__(self, image, min_score=None, proposals=None, tiles=None):  # type: ignore[no-untyped-def]
         """Detect in one image of any kind, or in each of a list or 4-D batch of images.
 
         `min_score` is a probability; None uses each class's own threshold. `proposals` are `[N, 4]` xyxy
-        boxes to use in place of the proposer's. The results are on the CPU.
+        boxes to use in place of the proposer's. `tiles` is "auto", "off" or a tile's side in the image's pixels,
+        in place of the stored choice. The results are on the CPU.
         """
         if min_score is not None and not 0 <= min_score <= 1:
             raise RcnnError(f"min_score is a probability, from 0 to 1; got {min_score}")
+        tiling = self.tiling.with_tiles(tiles)
         if not isinstance(image, list | tuple) and getattr(image, "ndim", 0) != 4:
-            return self.detect(*self.prepare(image, proposals), min_score)
+            return self.detect(*self.prepare(image, proposals, tiling), min_score, tiling)
         proposals = [None] * len(image) if proposals is None else proposals
         if len(proposals) != len(image):
             raise RcnnError(f"got {len(image)} images but {len(proposals)} sets of proposals")
         pairs = zip(image, proposals, strict=True)
-        prepared = map_in_threads(lambda pair: self.prepare(*pair), pairs, self.feeder_threads)
-        return [self.detect(pixels, regions, min_score) for pixels, regions in prepared]
+        prepared = map_in_threads(lambda pair: self.prepare(pair[0], pair[1], tiling), pairs, self.feeder_threads)
+        return [self.detect(pixels, regions, min_score, tiling) for pixels, regions in prepared]
 
-    def prepare(self, image: ImageLike, proposals: Boxes | None = None) -> tuple[Tensor, Regions | None]:
+    def prepare(self, image: ImageLike, proposals: Boxes | None, tiling: Tiling) -> tuple[Tensor, Regions | None]:
         """Do what needs no network, and so can run ahead of it: read an image, and search it if that is possible."""
         pixels = torch.from_numpy(load_image(image))
         if proposals is not None:
             return pixels, Regions(checked_boxes(proposals, size_of(pixels), "proposals"))
-        return pixels, None if self.proposer.reads_maps else self.proposer(pixels, {})
+        can_search = not self.proposer.reads_maps and tiling.takes_one_pass(size_of(pixels))
+        return pixels, self.proposer(pixels, {}) if can_search else None
 
     @torch.no_grad()
-    def detect(self, pixels: Tensor, proposals: Regions | None, min_score: float | None) -> Detections:
-        """Run `forward` on a prepared image, and keep the detections that pass the thresholds."""
-        found = super().__call__(pixels.to(self.device), None if proposals is None else proposals.to(self.device))
+    def detect(self, pixels: Tensor, proposals: Regions | None, min_score: float | None, tiling: Tiling) -> Detections:
+        """Run `forward` on each pass over a prepared image, and keep the detections that pass the thresholds."""
+        found = tiling.detect(size_of(pixels), partial(self.run_pass, pixels, proposals))
         thresholds = self.min_scores[found.labels] if min_score is None else min_score
         return cast(Detections, found[found.scores >= thresholds].to("cpu").fields)
+
+    def run_pass(self, pixels: Tensor, proposals: Regions | None, one: Pass) -> Regions:
+        if proposals is not None:
+            is_inside = covered_fraction(proposals.boxes, proposals.boxes.new_tensor([one.window]))[:, 0] > 0.999
+            proposals = proposals[is_inside].shift(-one.window[0], -one.window[1]).to(self.device)
+        return super().__call__(one.cut(pixels).to(self.device), proposals, one.working_side)
 
     @torch.no_grad()
     def propose(self, image: ImageLike) -> tuple[Tensor, Tensor]:
@@ -145,7 +162,9 @@ class Detector(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         parts = describe(self.encoder), describe(stored_proposer(self.proposer)), list(map(describe, self.stages))
-        write_detector(Path(path), Header(self.classes, self.category_ids, self.images, *parts), self.state_dict())
+        write_detector(
+            Path(path), Header(self.classes, self.category_ids, self.images, *parts, self.tiling), self.state_dict()
+        )
 
     @classmethod
     def load(
@@ -166,7 +185,7 @@ class Detector(nn.Module):
             proposer = rebuild(header.proposer, Proposer) if proposer is None else proposer
             stages = [rebuild(stage, Stage) for stage in header.stages]
             encoder = rebuild(header.encoder, Encoder)
-            detector = cls(encoder, proposer, stages, header.classes, header.category_ids, header.images)
+            detector = cls(encoder, proposer, stages, header.classes, header.category_ids, header.images, header.tiling)
             detector.load_state_dict(tensors)
         except (KeyError, TypeError, RuntimeError, ValueError) as error:
             raise RcnnError(f"{path} is damaged, or does not fit its parts: {' '.join(str(error).split())}") from error

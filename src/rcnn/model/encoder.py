@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from pydantic import TypeAdapter
-from torch import Tensor
+from torch import Tensor, nn
 
 from rcnn.boxes import Size, size_of
 from rcnn.model.backbone import Architecture, Backbone, flatten
@@ -38,6 +38,8 @@ class Encoding:
     warp: Warp = field(default_factory=Warp)
     image_size: int = 1024
     precision: Precision = "auto"
+    standardised_channels: int = 0
+    """A shared map that is standardised has this many channels."""
 
 
 class Description(NamedTuple):
@@ -47,6 +49,20 @@ class Description(NamedTuple):
     pool5: Tensor
 
 
+class Standardise(nn.Module):
+    """This gives each channel of a map a mean of 0 and a variance of 1 over the training images.
+
+    DINOv2's channels have large offsets, above which small networks learn far more slowly.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.mean, self.deviation = nn.Buffer(torch.zeros(channels)), nn.Buffer(torch.ones(channels))
+
+    def forward(self, feature_map: Tensor) -> Tensor:
+        return (feature_map - self.mean) / self.deviation
+
+
 class Encoder(Part):
     source: ClassVar[str]
 
@@ -54,10 +70,13 @@ class Encoder(Part):
         super().__init__()
         self.backbone, self.encoding = backbone, encoding
         self.std = [255 * channel for channel in backbone.std]
+        self.standardise = (
+            Standardise(encoding.standardised_channels) if encoding.standardised_channels else nn.Identity()
+        )
         self.eval()
 
-    def forward(self, image: Tensor) -> Maps:
-        """Return the maps of a uint8 `[H, W, 3]` image, on its device."""
+    def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
+        """Return the maps of a uint8 `[H, W, 3]` image. Its longer side becomes `working_side`, or else `image_size`."""
         raise NotImplementedError
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
@@ -124,9 +143,9 @@ class CropEncoder(Encoder):
     def crop_size(self) -> int:
         return _multiple(self.backbone.architecture.crop_size, self.backbone.patch_size)
 
-    def forward(self, image: Tensor) -> Maps:
+    def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
         width, height = size_of(image)
-        scale = min(self.encoding.image_size / max(width, height), 1)
+        scale = min((working_side or self.encoding.image_size) / max(width, height), 1)
         return {"image": image, "pixels": resize(image, (_multiple(width * scale, 1), _multiple(height * scale, 1)))}
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
@@ -134,7 +153,7 @@ class CropEncoder(Encoder):
 
     def pool5(self, samples: Tensor) -> Tensor:
         with self.autocast():
-            maps = self.backbone.trunk(samples)
+            maps = self.backbone.trunk(samples)[:, self.backbone.extra_channels :]
         grid = self.backbone.grid
         return super().pool5(maps if maps.shape[-1] == grid else F.adaptive_avg_pool2d(maps, grid))
 
@@ -157,8 +176,8 @@ class CropEncoder(Encoder):
 class SharedEncoder(Encoder):
     kind, source = "shared", "trunk"
 
-    def forward(self, image: Tensor) -> Maps:
-        scale = self.encoding.image_size / max(size_of(image))
+    def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
+        scale = (working_side or self.encoding.image_size) / max(size_of(image))
         # Whole cells, so that the map covers exactly the image. Small patches are a hierarchy's first step.
         cell = self.backbone.patch_size if self.backbone.patch_size > 4 else _CNN_STRIDE
         width, height = (_multiple(max(side * scale, _MIN_TRUNK_INPUT), cell) for side in size_of(image))
@@ -167,12 +186,15 @@ class SharedEncoder(Encoder):
         is_frozen_on_cpu = self.uses_bfloat16 and pixels.is_cpu and not torch.is_grad_enabled()
         with self.autocast(), FrozenBfloat16() if is_frozen_on_cpu else nullcontext():
             trunk = self.backbone.trunk(((pixels - mean) / std)[None].permute(0, 3, 1, 2))
-        trunk = trunk[0].permute(1, 2, 0).contiguous()
+        trunk = self.standardise(trunk[0].permute(1, 2, 0)).contiguous()
         return {"image": image, "pixels": pixels, "trunk": trunk if trunk.requires_grad else trunk.half()}  # as cached
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
-        return sample_map(source, windows, self.backbone.grid)
+        return sample_map(source[..., self.backbone.extra_channels :], windows, self.backbone.grid)
 
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        narrow_map = self.backbone.neck(source.to(self.device).float())  # first, which leaves less to sample
-        return flatten(self.sample(narrow_map, self.encoding.warp(boxes.to(self.device), image_size)))
+        own_channels = source[..., self.backbone.extra_channels :].to(self.device).float()
+        narrow_map = self.backbone.neck(own_channels)  # first, which leaves less to sample
+        return flatten(
+            sample_map(narrow_map, self.encoding.warp(boxes.to(self.device), image_size), self.backbone.grid)
+        )

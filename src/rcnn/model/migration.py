@@ -30,6 +30,7 @@ def to_format_3(old: dict[str, Any], tensors: Tensors) -> tuple[dict[str, Any], 
         "encoder": _part(regions, architecture=old["architecture"], encoding=encoding, int8=old.get("int8", False)),
         "proposer": _part(**old["search"]) if old["search"] else _part("given"),
         "stages": stages,
+        "tiling": {"tiles": "off", "image_size": encoding["image_size"]},
     }
 
     inner, last = "stages.0.parts" if second_pass else "stages", f"stages.{len(stages) - 1}"

@@ -21,12 +21,16 @@ def _cell_centres(extent: Tensor, count: int) -> Tensor:
     return extent[:, :2, None] + steps * (extent[:, 2:] - extent[:, :2])[..., None]
 
 
+def sampling_grid(extent: Tensor, size: int) -> Tensor:
+    """Return the `[N, size, size, 2]` centres of the windows' parts, as `grid_sample` takes them."""
+    x, y = (_cell_centres(extent, size) * 2 - 1).unbind(1)
+    return torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+
+
 def interpolate(image: Tensor, extent: Tensor, size: int) -> Tensor:
     """Return bilinear `[N, 3, size, size]` float crops of a uint8 `[H, W, 3]` image."""
-    x, y = (_cell_centres(extent, size) * 2 - 1).unbind(1)
-    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
     planes = image.permute(2, 0, 1).float().expand(extent.shape[0], -1, -1, -1)
-    crops = F.grid_sample(planes, grid, padding_mode="border", align_corners=False).round_()
+    crops = F.grid_sample(planes, sampling_grid(extent, size), padding_mode="border", align_corners=False).round_()
     return crops.contiguous(memory_format=torch.channels_last)
 
 

@@ -2,13 +2,16 @@
 
     Encode       boxes                         adds features and pool5
     Score        features                      adds class_scores [N, C] and class_boxes [N, C, 4]
+    Fuse         class_scores, class_logits    mixes a learned proposer's confidence into class_scores
     Regress      pool5                         moves class_boxes
     Suppress     class_scores, class_boxes     gives boxes, scores and labels
+    RefineEdges  boxes, scores                 moves boxes, and lowers the scores of unsure ones
     Calibrate    scores, labels                turns scores into probabilities
 
-`Suppress` is in suppression.py.
+`Suppress` is in suppression.py, and `RefineEdges` in refinement.py.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -25,7 +28,17 @@ from rcnn.regions import Regions
 MARGIN_LOG_ODDS = 3
 """Before calibration, a score s stands for a confidence of sigmoid(3s), which is 0.95 on an SVM's margin."""
 _MAX_LOG_ODDS = 34.5
+_LOG_LEAST_CONFIDENCE = math.log(0.003)
 _SURE = 5  # logits above this (0.993) grow only logarithmically, or float32 would round them all to a tie at 1
+
+
+def score_of(log_confidence: Tensor) -> Tensor:
+    return (log_confidence - (-log_confidence.clamp(max=-1e-15).expm1()).log()) / MARGIN_LOG_ODDS
+
+
+def weakened(scores: Tensor, log_factors: Tensor) -> Tensor:
+    """Return the scores whose confidence is that of `scores` times some factors of at most 1."""
+    return torch.where(log_factors < 0, score_of(F.logsigmoid(MARGIN_LOG_ODDS * scores) + log_factors), scores)
 
 
 class Stage(Part):
@@ -93,6 +106,25 @@ class SoftmaxScore(Score):
 
 
 @dataclass(eq=False)
+class Fuse(Stage):
+    """This stage takes a weighted geometric mean of the classifier's confidence and a learned proposer's.
+
+    Pairs of a region and a class that are all but impossible go no further. A caller's own proposals are left as scored.
+    """
+
+    kind = "fuse"
+
+    proposer_share: float
+
+    def forward(self, regions: Regions, maps: Maps, encoder: Encoder) -> Regions:
+        if "class_logits" not in regions.fields:
+            return regions
+        ours, theirs = F.logsigmoid(MARGIN_LOG_ODDS * regions.class_scores), F.logsigmoid(regions.class_logits)
+        fused = (1 - self.proposer_share) * ours + self.proposer_share * theirs
+        return regions.replace(class_scores=torch.where(fused > _LOG_LEAST_CONFIDENCE, score_of(fused), -torch.inf))
+
+
+@dataclass(eq=False)
 class Regress(Stage):
     """This stage moves each region once for each class, by that class's linear regressor."""
 
@@ -129,12 +161,12 @@ class TwoPasses(Stage):
         return regions
 
     def forward(self, regions: Regions, maps: Maps, encoder: Encoder) -> Regions:
-        first = self.one_pass(Regions(regions.boxes), maps, encoder)
+        first = self.one_pass(regions, maps, encoder)
         scores, labels = first.class_scores.max(dim=1)
         rows = scores.topk(torch.sym_min(self.count, scores.shape[0])).indices
         moved = first.class_boxes[rows, labels[rows]]
         moved = moved.where(has_area(moved)[:, None], first.boxes[rows])  # a box may have left the image
-        return Regions.cat([first, self.one_pass(Regions(moved), maps, encoder)])
+        return Regions.cat([first, self.one_pass(regions[rows].replace(boxes=moved), maps, encoder)])
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from rcnn.errors import RcnnError
 from rcnn.files import write_bytes
 from rcnn.model.migration import to_format_3
+from rcnn.model.tiling import Tiling
 from rcnn.tensors import Tensors, content, is_intact, serialise
 
 FORMAT = 3
@@ -31,6 +32,7 @@ class Header:
     encoder: StoredPart
     proposer: StoredPart
     stages: list[StoredPart]
+    tiling: Tiling
 
 
 def write_detector(path: Path, header: Header, tensors: Tensors) -> None:

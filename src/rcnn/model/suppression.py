@@ -11,7 +11,7 @@ from torchvision.ops import batched_nms
 
 from rcnn.boxes import has_area, paired_iou
 from rcnn.model.encoder import Encoder
-from rcnn.model.stages import MARGIN_LOG_ODDS, Stage
+from rcnn.model.stages import MARGIN_LOG_ODDS, Stage, weakened
 from rcnn.parts import Maps
 from rcnn.ranges import Fraction, Positive, ProperFraction
 from rcnn.regions import Regions
@@ -94,9 +94,3 @@ def soften(kept: Regions, sigma: float) -> Regions:
     rows, others, ious = neighbours(kept, kept)
     penalties = torch.where(others < rows, ious.square() / sigma, 0)
     return kept.replace(scores=weakened(kept.scores, -torch.zeros_like(kept.scores).index_add(0, rows, penalties)))
-
-
-def weakened(scores: Tensor, log_factors: Tensor) -> Tensor:
-    """Return the scores whose confidence is that of `scores` times some factors of at most 1."""
-    log_p = logsigmoid(MARGIN_LOG_ODDS * scores) + log_factors
-    return torch.where(log_factors < 0, (log_p - (-log_p.expm1()).log()) / MARGIN_LOG_ODDS, scores)

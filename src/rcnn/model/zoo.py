@@ -31,13 +31,17 @@ class TimmTrunk(nn.Module):
         if self.has_stages and min(stages) >= 0:  # pruning would change what a negative index means
             model.prune_intermediate_layers(self.stages)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def maps(self, images: Tensor) -> list[Tensor]:
         if not self.has_stages:
-            return self.model.forward_features(images)
-        first, *others = self.model.forward_intermediates(
+            return [self.model.forward_features(images)]
+        return self.model.forward_intermediates(
             images, indices=self.stages, norm=True, stop_early=True, intermediates_only=True
         )
-        return torch.cat([first, *(F.interpolate(m, first.shape[2:], mode="bilinear") for m in others)], dim=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.maps(images)
+        size = maps[0].shape[2:]
+        return torch.cat([m if m.shape[2:] == size else F.interpolate(m, size, mode="bilinear") for m in maps], dim=1)
 
 
 def _published_head(fc6: Any, fc7: Any, grid: int, dropout: float) -> Head:
@@ -109,12 +113,16 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
             architecture, model.features, head, grid=7, head_is_pretrained=weights != RANDOM, **preprocessing
         )
 
-    trunk = TimmTrunk(model, architecture.stages).eval()
+    first = architecture.stages[0]
+    extra_stages = [stage for stage in architecture.extra_stages if stage < first or first < 0]
+    trunk = TimmTrunk(model, (*extra_stages, *architecture.stages)).eval()
     patch_size = getattr(getattr(model, "patch_embed", None), "patch_size", (1,))[0]
     crop_side = max(round(architecture.crop_size / patch_size), 1) * patch_size
     side = patch_size if takes_any_size and patch_size > 1 else crop_side  # one patch is enough to count the channels
     with torch.no_grad():
-        channels = trunk(torch.zeros(1, 3, side, side)).shape[1]
+        widths = [own.shape[1] for own in trunk.maps(torch.zeros(1, 3, side, side))]
+    extra_channels = sum(widths[:-1][: len(extra_stages)])
+    channels = sum(widths) - extra_channels
     grid, width, neck_width = architecture.grid, architecture.head_width, architecture.neck_width
     head = Head(nn.Linear((neck_width or channels) * grid**2, width), nn.Linear(width, width), architecture.dropout)
     neck = nn.Linear(channels, neck_width, bias=False) if neck_width else None
@@ -126,6 +134,7 @@ def _timm(architecture: Architecture, weights: str) -> Backbone:
         head_is_pretrained=False,
         patch_size=patch_size,
         neck=neck,
+        extra_channels=extra_channels,
         **preprocessing,
     )
 

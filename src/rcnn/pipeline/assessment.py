@@ -1,18 +1,24 @@
 """The last step: calibrate on the validation split, and score both held-out splits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple, cast
 
 import torch
 
 from rcnn import ranks
 from rcnn.cache.features import CachedEncoder, FeatureStore
+from rcnn.cache.sources import pixels_of
 from rcnn.data.records import Dataset, Record
+from rcnn.data.views import tile_of
 from rcnn.evaluation.scores import Scores, score
 from rcnn.evaluation.voc import Objects, Results, judge
 from rcnn.model.detector import Detector
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import Calibrate, Stage
+from rcnn.model.tiling import Pass
+from rcnn.pipeline.views import Views
 from rcnn.progress import track
 from rcnn.proposals.base import Proposer
 from rcnn.regions import Regions
@@ -35,24 +41,34 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    store: FeatureStore, proposer: Proposer, stages: list[Stage], unrefined: list[Stage], dataset: Dataset, metric: str
+    store: FeatureStore,
+    views: Views,
+    proposer: Proposer,
+    stages: list[Stage],
+    unrefined: list[Stage],
+    dataset: Dataset,
+    metric: str,
 ) -> Assessment:
     """Finish the detector that has these stages, and score it."""
     encoder, classes, splits = store.encoder, dataset.classes, dataset.splits
     images = {role: [record.digest for record in records] for role, records in splits.items()}
 
     def detectors(*last: Stage) -> list[Detector]:
-        return [
-            Detector(encoder, proposer, [*own, *last], classes, dataset.category_ids, images).to(encoder.device)
+        parts = (
+            Detector(encoder, proposer, [*own, *last], classes, dataset.category_ids, images, views.tiling)
             for own in (stages, unrefined)
-        ]
+        )
+        return [detector.to(encoder.device) for detector in parts]
 
-    raw = _detect(store, detectors(), splits["val"], "val")
+    # Telling a mosaic from a photo takes probabilities, which do not exist yet.
+    raw = _detect(
+        store, views._replace(tiling=replace(views.tiling, large_side=None)), detectors(), splits["val"], "val"
+    )
     calibrate, thresholds = _calibration(raw[0], dataset)
     found = {"val": [_calibrated(results, calibrate) for results in raw]}
     final = detectors(calibrate)
     final[0].min_scores[:] = thresholds
-    found["test"] = _detect(store, final, splits["test"], "test")
+    found["test"] = _detect(store, views, final, splits["test"], "test")
 
     def outcomes(variant: int) -> dict[str, Outcome]:
         results = {role: variants[variant] for role, variants in found.items()}
@@ -61,20 +77,32 @@ def assess(
     return Assessment(final[0].requires_grad_(False), outcomes(0), outcomes(1))
 
 
-def _detect(store: FeatureStore, detectors: Sequence[Detector], records: list[Record], role: str) -> list[Results]:
-    """Run each detector on a split. Its proposals and their features come from the cache."""
+@torch.no_grad()
+def _detect(
+    store: FeatureStore, views: Views, detectors: Sequence[Detector], records: list[Record], role: str
+) -> list[Results]:
     found = []
     for record in track(ranks.share(records), f"Detecting in {role}", show=ranks.is_first()):
-        cached, row = CachedEncoder(store, record), []
+        cached = lru_cache(1)(partial(CachedEncoder, store))  # so that the detectors share an image's features
+        row = []
         for detector in detectors:
-            twin = Detector(
-                cast(Encoder, cached), detector.proposer, cast(list[Stage], detector.stages), detector.classes
-            )
-            with torch.no_grad():
-                regions = twin.forward(cached.maps["image"], Regions(cached.proposals)).to("cpu")
+            regions = views.tiling.detect(record.size, partial(_run_pass, detector, record, views, cached)).to("cpu")
             row.append((regions.labels.numpy(), regions.scores.numpy(), regions.boxes.numpy()))
         found.append(row)
     return list(map(Results.of, zip(*ranks.reunite(found), strict=True)))
+
+
+def _run_pass(
+    detector: Detector, record: Record, views: Views, cached: Callable[[Record], CachedEncoder], one: Pass
+) -> Regions:
+    """Run the detector's own `forward`, and take from the cache what its encoder and a search would compute."""
+    if one not in views.passes[record]:  # the image may be a mosaic
+        tile = pixels_of(tile_of(record, one.window, one.working_side))
+        return detector.forward(tile.to(detector.device), None, one.working_side)
+    encoder = cached(views.passes[record][one])
+    stages = cast(list[Stage], detector.stages)
+    twin = Detector(cast(Encoder, encoder), detector.proposer, stages, detector.classes, tiling=detector.tiling)
+    return twin.forward(encoder.maps["image"], None if detector.proposer.reads_maps else Regions(encoder.proposals))
 
 
 def _calibration(results: Results, dataset: Dataset) -> tuple[Calibrate, torch.Tensor]:

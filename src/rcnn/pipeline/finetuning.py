@@ -47,4 +47,4 @@ def finetune(
     inputs += [proposals[record] for record in records]
     inputs += [parts.loss.identity, *(own.identity for own in parts.callbacks)]
     all_callbacks = [*callbacks, *(own.value for own in parts.callbacks)]
-    train_network(job, "finetune", module, data, inputs, all_callbacks, check_disk)
+    train_network(job, "finetune", module, data, len(records), inputs, all_callbacks, check_disk)

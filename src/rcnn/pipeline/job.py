@@ -16,11 +16,13 @@ from rcnn.cache.entries import Cache
 from rcnn.finetune.hardware import Hardware
 from rcnn.finetune.module import Loss
 from rcnn.proposals.base import Proposer
+from rcnn.proposals.learned import LearnedProposals
 from rcnn.proposals.stored import ProposalsFile
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ProposerChoice = Proposer | LearnedProposals | ProposalsFile
 
 
 class Built(NamedTuple, Generic[T]):
@@ -33,7 +35,7 @@ class Built(NamedTuple, Generic[T]):
 class OwnParts(NamedTuple):
     """These are the parts that a researcher can replace with code of their own."""
 
-    proposer: Built[Proposer | ProposalsFile]
+    proposer: Built[ProposerChoice]
     loss: Built[Loss]
     callbacks: Sequence[Built[pl.Callback]]
 

@@ -54,7 +54,7 @@ class Svms:
 
     def __init__(self, method: Method, module: RegionClassifier) -> None:
         self.settings: SvmSettings = method.svm
-        has_head = module.encoder.backbone.head_is_pretrained or method.finetune.steps > 0
+        has_head = module.encoder.backbone.head_is_pretrained or method.finetune.steps != 0
         if self.settings.layer in ("fc6", "fc7") and not has_head:
             raise RcnnError(
                 f"{method.backbone.name} has no trained {self.settings.layer}; "

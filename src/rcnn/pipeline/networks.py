@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import pytorch_lightning as pl
 from filelock import Timeout
@@ -13,11 +13,13 @@ from filelock import Timeout
 from rcnn import ranks
 from rcnn.cache.disk import require_space
 from rcnn.cache.entries import Key
-from rcnn.data.records import Dataset
+from rcnn.cache.sources import Sources
+from rcnn.data.records import Dataset, Record
 from rcnn.finetune.datamodules import StepDataModule
 from rcnn.finetune.optimisation import BOOKKEEPING, Learner
+from rcnn.finetune.parts import ExampleDataModule, PartLearner, PartTraining
 from rcnn.finetune.trainer import build_trainer, fit
-from rcnn.pipeline.job import Job
+from rcnn.pipeline.job import Built, Job
 from rcnn.tensors import digest
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ def train_network(
     name: str,
     module: Learner,
     data: StepDataModule,
+    views: int,
     inputs: Sequence[object],
     callbacks: Sequence[pl.Callback] = (),
     check_disk: Callable[[], None] = lambda: None,
@@ -57,20 +60,21 @@ def train_network(
     The callbacks' `on_fit_end` finds the module trained and on its device, also where the weights were cached.
     """
     settings = {name: value for name, value in asdict(module.settings).items() if name not in BOOKKEEPING}
-    key = Key.of("weights", module.state_dict(), settings, module.seed, job.trainer_arguments.identity, *inputs)
+    steps = module.settings.step_count(views)
+    key = Key.of("weights", module.state_dict(), settings, steps, module.seed, job.trainer_arguments.identity, *inputs)
     # Named by all that shapes the weights, so that it is never resumed after a label has changed.
     checkpoint = job.folder / "checkpoints" / f"{key.digest}.ckpt"
     arguments = {"logger": job.logger, **job.trainer_arguments.value}
 
     with ExitStack() as lock:
         stored = None
-        if ranks.is_first() and module.settings.steps:
+        if ranks.is_first() and steps:
             _take_lock(job, key, lock)
             stored = job.cache.read(key)
         if stored := ranks.from_first(stored):
             log.info("The weights of %s are cached.", name)
             module.load_state_dict(stored, strict=False)
-        will_train = module.settings.steps > 0 and not stored
+        will_train = steps > 0 and not stored
         if will_train:
             weights = sum(value.nbytes for value in module.trained_state().values())
             # The optimiser's state triples a checkpoint, and one replaces another.
@@ -78,7 +82,7 @@ def train_network(
             check_disk()
             with job.timed("sources"):
                 data.prepare()
-            log.info("Stage: %s", name)
+            log.info("Stage: %s, for %d steps", name, steps)
         else:
             arguments |= {"max_steps": 0, "limit_train_batches": 0, "fast_dev_run": False}
         start = time.perf_counter()
@@ -91,8 +95,27 @@ def train_network(
             module.to(job.device).eval()  # Lightning has moved it to the CPU
             job.add_time(name, time.perf_counter() - start)
 
-        trainer = build_trainer(module, [AfterTraining(keep_weights), *callbacks], job.hardware, checkpoint, arguments)
+        trainer = build_trainer(
+            module, steps, [AfterTraining(keep_weights), *callbacks], job.hardware, checkpoint, arguments
+        )
         fit(trainer, module, data, checkpoint)
+
+
+def train_part(
+    job: Job,
+    name: str,
+    part: Built[Any],
+    settings: PartTraining,
+    seed: int,
+    dataset: Dataset,
+    sources: Sources,
+    weight: Callable[[Record], int] = lambda record: 1,
+) -> None:
+    """Train a proposer or a refiner on the cached maps. An image is drawn `weight` times in each epoch."""
+    module = PartLearner(name, part.value, settings, seed, sources.encoder.autocast)
+    data = ExampleDataModule(dataset.splits, sources, settings, seed, weight)
+    inputs = [part.identity, sources.settings, labels_digest(dataset)]
+    train_network(job, name, module, data, len(dataset.splits["train"]), inputs)
 
 
 def _take_lock(job: Job, key: Key, stack: ExitStack) -> None:

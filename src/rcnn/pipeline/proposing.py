@@ -8,14 +8,17 @@ from torchvision.ops import box_convert
 
 from rcnn.cache.sources import Proposals, Sources, collect_proposals, map_reading_tasks, search_task
 from rcnn.data.records import Dataset, Record
+from rcnn.data.views import View
 from rcnn.errors import RcnnError
 from rcnn.evaluation.recall import Coverage
-from rcnn.finetune.proposer import ExampleDataModule, ProposerLearner
-from rcnn.pipeline.job import Built, Job
-from rcnn.pipeline.networks import labels_digest, train_network
+from rcnn.pipeline.job import Built, Job, ProposerChoice
+from rcnn.pipeline.networks import train_part
 from rcnn.pipeline.settings import Method
+from rcnn.pipeline.views import Views
 from rcnn.proposals.base import Proposer
+from rcnn.proposals.learned import LearnedProposals, LearnedProposer
 from rcnn.proposals.stored import CONVENTION, GivenProposals, ProposalsFile, StoredProposals
+from rcnn.regions import Regions
 
 log = logging.getLogger(__name__)
 
@@ -23,22 +26,25 @@ _ENOUGH_OBJECTS = 10
 
 
 def propose(
-    job: Job, method: Method, dataset: Dataset, sources: Sources, choice: Built[Proposer | ProposalsFile]
+    job: Job, method: Method, dataset: Dataset, sources: Sources, choice: Built[ProposerChoice]
 ) -> tuple[Proposer, Proposals]:
     """Return the proposer, trained if it has parameters, and its proposals for every image."""
-    records = [record for split in dataset.splits.values() for record in split]
+    records, training = [record for split in dataset.splits.values() for record in split], dataset.splits["train"]
     proposer, identity = choice
     if isinstance(proposer, ProposalsFile):
-        return GivenProposals(), _read_proposals(proposer, records, dataset.splits["train"])
+        if any(isinstance(record, View) for record in records):
+            raise RcnnError("a file has proposals for whole images only; set tiles=off and views.count=0")
+        return GivenProposals(), _read_proposals(proposer, records, training)
+    if isinstance(proposer, LearnedProposals):
+        limit = proposer.limit or max(100, 3 * max(len(record.labels) for record in training + dataset.splits["val"]))
+        channels = sources.channels(training[0])
+        torch.manual_seed(method.seed)
+        proposer, identity = LearnedProposer(proposer, channels, len(dataset.classes), limit), f"{identity} {limit}"
     if proposer.reads_maps and method.trains_shared_map:
-        raise RcnnError(
-            f"{type(proposer).__name__} reads maps that would change under it; set finetune.train_trunk=false"
-        )
+        name = type(proposer).__name__
+        raise RcnnError(f"{name} reads maps that would change under it; set finetune.train_trunk=false")
     if proposer.is_trainable:
-        settings = method.proposer_training
-        module = ProposerLearner(proposer, settings, method.seed)
-        data = ExampleDataModule(dataset.splits, sources, settings, method.seed)
-        train_network(job, "proposer", module, data, [identity, sources.settings, labels_digest(dataset)])
+        train_part(job, "proposer", Built(proposer, identity), method.proposer_training, method.seed, dataset, sources)
     proposer.to(job.device).eval()
     with job.timed("proposals"):
         if proposer.reads_maps:
@@ -48,9 +54,21 @@ def propose(
         return proposer, collect_proposals(job.cache, records, tasks, job.workers)
 
 
+def of_whole_images(views: Views, proposals: Proposals) -> Proposals:
+    """Gather the proposals of each image's passes, in the image's pixels and in the order of their ranks."""
+    gathered = {}
+    for record, passes in views.passes.items():
+        if all(view in proposals for view in passes.values()):
+            parts = [Regions(proposals[view], scores=-torch.arange(len(proposals[view]))) for view in passes.values()]
+            shifted = [part.shift(*one.window[:2]) for part, one in zip(parts, passes, strict=True)]
+            gathered[record] = Regions.cat(shifted).best_first().boxes
+    return gathered
+
+
 def report_recall(job: Job, dataset: Dataset, proposals: Proposals) -> dict[str, float]:
     """Say, for each split that has objects, what share of them some proposal overlaps at IoU 0.5 or more."""
     labelled = {role: records for role, records in dataset.splits.items() if dataset.object_counts(role).any()}
+    labelled = {role: records for role, records in labelled.items() if records[0] in proposals}
     recalls = {role: _recall(records, proposals) for role, records in labelled.items()}
     shares = ", ".join(f"{recall:.3f} of the {role} objects" for role, recall in recalls.items())
     log.info("  Proposals: %.0f an image, with a recall of %s.", np.mean(list(map(len, proposals.values()))), shares)

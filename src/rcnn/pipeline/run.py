@@ -2,7 +2,7 @@
 
 from rcnn.cache.sources import Sources
 from rcnn.data.records import Dataset
-from rcnn.model.stages import Encode, Stage, TwoPasses
+from rcnn.model.stages import Encode, Fuse, Stage, TwoPasses
 from rcnn.model.suppression import Suppress
 from rcnn.pipeline.assessment import assess
 from rcnn.pipeline.encoding import build_encoder
@@ -10,38 +10,48 @@ from rcnn.pipeline.finetuning import finetune, region_classifier
 from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.linear import CLASSIFIERS, cache_features, fit_box_regressors
 from rcnn.pipeline.networks import AfterTraining
-from rcnn.pipeline.proposing import propose, report_recall
+from rcnn.pipeline.proposing import of_whole_images, propose, report_recall
+from rcnn.pipeline.refining import train_refiner
 from rcnn.pipeline.result import Run
 from rcnn.pipeline.settings import Method
+from rcnn.pipeline.views import make_views
+from rcnn.proposals.learned import LearnedProposer
 
 
 def train_detector(job: Job, method: Method, dataset: Dataset, parts: OwnParts) -> Run:
     """Run the method. Every rank calls this, and each step takes from the cache whatever it finds there."""
-    encoder = build_encoder(method, dataset, job.cache).to(job.device)
-    module = region_classifier(method, dataset, encoder, parts.loss.value)
+    # Choose the scale. From here on, the networks learn from `data`: the images, or tiles and augmented views of them.
+    views = make_views(method, dataset)
+    data, encoder = views.dataset, build_encoder(method, dataset, views.tiling, job)
+    module = region_classifier(method, data, encoder, parts.loss.value)
     classifier = CLASSIFIERS[method.classifier](method, module)
     sources = Sources(job.cache, encoder)
 
     # Find the regions that may hold objects.
-    proposer, proposals = propose(job, method, dataset, sources, parts.proposer)
-    recalls = report_recall(job, dataset, proposals)
+    proposer, proposals = propose(job, method, data, sources, parts.proposer)
+    by_image = of_whole_images(views, proposals)
+    recalls = report_recall(job, dataset, by_image)
 
     # Fine-tune the network on them. Callbacks then encode every region, and fit the linear models to the features.
-    store = AfterTraining(lambda: cache_features(job, method, dataset, encoder, proposals, classifier))
-    scoring = AfterTraining(lambda: classifier.fit(job, store.result, dataset))
-    regression = AfterTraining(lambda: fit_box_regressors(job, store.result, dataset, method.bbox))
-    finetune(job, method, module, dataset, sources, proposals, parts, callbacks=[store, scoring, regression])
+    store = AfterTraining(lambda: cache_features(job, method, data, encoder, proposals, classifier))
+    scoring = AfterTraining(lambda: classifier.fit(job, store.result, data))
+    regression = AfterTraining(lambda: fit_box_regressors(job, store.result, data, method.bbox))
+    finetune(job, method, module, data, sources, proposals, parts, callbacks=[store, scoring, regression])
     score, mining = scoring.result
+    refinement = train_refiner(job, method, data, store.result.sources)
 
     # Put the stages in order.
-    encode, suppress = Encode(classifier.layer), Suppress(method.postprocess)
-    stages: list[Stage] = [encode, score, *regression.result]
+    classify: list[Stage] = [Encode(classifier.layer), score]
+    if isinstance(proposer, LearnedProposer):
+        classify.append(Fuse(proposer.rules.score_share))
+    locate, suppress = [*classify, *regression.result], Suppress(method.postprocess)
     if method.bbox.enabled and method.postprocess.second_pass:
-        stages = [TwoPasses(method.postprocess.second_pass).of(stages)]
+        locate = [TwoPasses(method.postprocess.second_pass).of(locate)]
 
-    # Calibrate the detector on the validation images, and score it with and without regression.
+    # Calibrate the detector on the validation images, and score it with and without the stages that move boxes.
     with job.timed("evaluation"):
+        stages, plain = [*locate, suppress, *refinement], [*classify, suppress]
         detector, outcomes, unrefined = assess(
-            store.result, proposer, [*stages, suppress], [encode, score, suppress], dataset, method.evaluation.metric
+            store.result, views, proposer, stages, plain, dataset, method.evaluation.metric
         )
-    return Run(detector, job.folder, dataset, proposals, outcomes, unrefined, recalls, mining, job.seconds)
+    return Run(detector, job.folder, dataset, by_image, outcomes, unrefined, recalls, mining, job.seconds)

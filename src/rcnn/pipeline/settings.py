@@ -5,13 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from rcnn.data.views import Augmentation
 from rcnn.evaluation.scores import METRICS
 from rcnn.finetune.module import ClassifierTraining
-from rcnn.finetune.proposer import ProposerTraining
+from rcnn.finetune.parts import PartTraining
 from rcnn.finetune.sampler import BatchRecipe
 from rcnn.model.backbone import Architecture
 from rcnn.model.encoder import Precision
+from rcnn.model.refinement import EdgeRules
 from rcnn.model.suppression import Suppression
+from rcnn.model.tiling import Tiles
 from rcnn.model.warp import Padding, WarpMode
 from rcnn.ranges import Side, one_of
 from rcnn.solvers.ridge import RegressionSettings
@@ -64,10 +67,19 @@ class Method(NetworkSettings):
     image_size: Side
     """A shared map is made with the image's longer side at this length. Crops are cut from an image no larger."""
     min_object_size: PositiveInt | None
-    """`image_size` is raised, up to twice, until every class's median object is about this many pixels."""
+    """`image_size` is raised until nine in ten objects are this many pixels across, and half are 1.75 times that."""
+    tiles: Tiles
+    """Images are tiled where one pass cannot take them (`auto`), never (`off`), or in tiles of this many image pixels."""
+    standardise: bool
+    """If true, each channel of a shared map gets a mean of 0 and a variance of 1 over the training images."""
     classifier: Literal["svm", "softmax"]
     """Regions are scored by one SVM for each class, or by the fine-tuned network's own last layer."""
-    proposer_training: ProposerTraining
+    refine: Literal["none", "edges"]
+    """With `edges`, a small network moves the sides of the best detections onto their objects' edges."""
+    views: Augmentation
+    proposer_training: PartTraining
+    refiner: EdgeRules
+    refiner_training: PartTraining
     finetune: FinetuneSettings
     svm: SvmSettings
     bbox: RegressionSettings
@@ -76,4 +88,4 @@ class Method(NetworkSettings):
 
     @property
     def trains_shared_map(self) -> bool:
-        return self.regions == "shared" and self.finetune.train_trunk and self.finetune.steps > 0
+        return self.regions == "shared" and self.finetune.train_trunk and self.finetune.steps != 0

@@ -1,22 +1,46 @@
 """What every proposer has in common."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from rcnn.boxes import Size, clip, has_area
+from rcnn.boxes import Size, clip, has_area, rescale, size_of
 from rcnn.errors import RcnnError
+from rcnn.layers import dense_map
 from rcnn.parts import Maps, Part
 from rcnn.regions import Regions
 
 
 class Example(NamedTuple):
-    """An example is a training image's maps and its objects, which have `labels`."""
+    """An example is a training image's maps, its objects with their `labels`, and those that count neither way."""
 
     maps: Maps
     objects: Regions
+    ignored: Regions
+
+    def in_working_pixels(self) -> "Example":
+        sizes = size_of(self.maps["image"]), size_of(self.maps["pixels"])
+        return Example(
+            self.maps, *(own.replace(boxes=rescale(own.boxes, *sizes)) for own in (self.objects, self.ignored))
+        )
+
+
+def stacked(examples: list[Example]) -> tuple[Tensor, Tensor]:
+    """Return the `[B, H, W, 3]` pixels and `[B, h, w, C]` maps of examples that have one shape."""
+    all_maps = [example.maps for example in examples]
+    return torch.stack([maps["pixels"] for maps in all_maps]), torch.stack(list(map(dense_map, all_maps)))
+
+
+def mean_over_shapes(loss: Callable[[list[Example]], Tensor], examples: list[Example]) -> Tensor:
+    """Return the mean loss of examples, of which those of one shape go through the network together."""
+    groups = defaultdict(list)
+    for example in examples:
+        groups[example.maps["pixels"].shape].append(example)
+    return torch.stack([loss(group) * len(group) for group in groups.values()]).sum() / len(examples)
 
 
 class Proposer(Part):

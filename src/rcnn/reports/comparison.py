@@ -87,7 +87,7 @@ class StoredRun:
         settings = self.settings
         if (settings["warp"], settings["padding"]) != ("anisotropic", 16):
             return None, None
-        tuned = settings["finetune.steps"] > 0
+        tuned = settings["finetune.steps"] != 0
         layer = settings["svm.layer"].replace("auto", "fc7" if tuned else "")
         without, regressed = PAPER.get((tuned, layer, settings["classifier"]), (None, None))
         return without, regressed if settings["bbox.enabled"] else None

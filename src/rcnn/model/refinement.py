@@ -1,0 +1,100 @@
+"""The stage that moves the sides of the best detections onto their objects' edges."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
+
+from rcnn.boxes import clip, has_area, rescale, size_of
+from rcnn.layers import dense_map
+from rcnn.model.edge_network import EdgeNetwork
+from rcnn.model.encoder import Encoder
+from rcnn.model.stages import MARGIN_LOG_ODDS, Stage, weakened
+from rcnn.model.suppression import neighbours
+from rcnn.parts import Maps
+from rcnn.proposals.base import Example, mean_over_shapes, stacked
+from rcnn.ranges import Fraction, NonNegative, Positive
+from rcnn.regions import Regions
+
+_LEAST_JITTER, _MOST_JITTER, _LARGEST_SHIFT = 0.03, 0.16, 0.35
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeRules:
+    width: PositiveInt
+    """The network has this many channels."""
+    dropout: Fraction
+    """This share of the trunk's channels is dropped from each image in training."""
+    boxes_per_image: PositiveInt
+    """A training step refines this many jittered objects of each image."""
+    passes: PositiveInt
+    """A detection is refined this many times over."""
+    least: PositiveInt
+    """At least this many of a pass's best detections are refined."""
+    min_confidence: Fraction
+    """So are all the others whose confidence is above this."""
+    quality_power: NonNegative
+    """A detection's confidence is multiplied by the expected IoU of its box to this power."""
+    soft_nms: Positive
+    """With this σ, confidence is multiplied by exp(−IoU² / σ) for the nearest better box, as refined boxes converge."""
+
+
+@dataclass(eq=False)
+class RefineEdges(Stage):
+    kind = "edges"
+
+    rules: EdgeRules
+    channels: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.network = EdgeNetwork(self.channels, self.rules.width)
+
+    def forward(self, regions: Regions, maps: Maps, encoder: Encoder) -> Regions:
+        """Refine the first of the regions, which come best first. The others count as no better than the worst of them."""
+        rules, pixels, size = self.rules, maps["pixels"], size_of(maps["image"])
+        is_sure = (MARGIN_LOG_ODDS * regions.scores).sigmoid() > rules.min_confidence
+        is_chosen = is_sure | (torch.arange(is_sure.shape[0], device=is_sure.device) < rules.least)
+        chosen, others, trunk = regions[is_chosen], regions[~is_chosen], dense_map(maps)
+        # One more box, of the whole image, spares the network an empty batch.
+        boxes = torch.cat([chosen.boxes, chosen.boxes.new_tensor([[0, 0, *size]])])
+        boxes = rescale(boxes, size, size_of(pixels))
+        for _ in range(rules.passes):
+            with encoder.autocast():
+                edges = self.network(pixels[None], trunk[None], boxes[None])
+            boxes = edges.boxes()
+        log_factors = rules.quality_power * edges.log_quality()[:-1]
+        boxes = clip(rescale(boxes[:-1], size_of(pixels), size), size)
+        chosen = chosen.replace(boxes=boxes, scores=weakened(chosen.scores, log_factors))
+        others = others.replace(scores=weakened(others.scores, F.pad(log_factors, (0, 1)).min()))
+        regions = Regions.cat([chosen[has_area(boxes)], others]).best_first()
+        return weaken_duplicates(regions, rules.soft_nms).best_first()
+
+    def loss(self, examples: list[Example]) -> Tensor:
+        """Return the loss of moving jittered objects back. Every example must have an object."""
+        return mean_over_shapes(self._loss, examples)
+
+    def _loss(self, examples: list[Example]) -> Tensor:
+        count, drawn = self.rules.boxes_per_image, []
+        for example in examples:
+            boxes = example.in_working_pixels().objects.boxes
+            drawn.append(boxes[torch.randperm(len(boxes)).repeat(count)[:count]])
+        objects, (pixels, trunk) = torch.stack(drawn), stacked(examples)
+        trunk = F.dropout2d(trunk.permute(0, 3, 1, 2), self.rules.dropout, self.training).permute(0, 2, 3, 1)
+        return self.network(pixels, trunk, jitter(objects)).loss(objects.flatten(0, 1))
+
+
+def jitter(boxes: Tensor) -> Tensor:
+    """Move each side of the boxes at random, by a spread of 3% to 16% of the box's size."""
+    spreads = torch.empty_like(boxes[..., :1]).uniform_(_LEAST_JITTER, _MOST_JITTER)
+    shifts = (spreads * torch.randn_like(boxes)).clamp(-_LARGEST_SHIFT, _LARGEST_SHIFT)
+    return boxes + shifts * (boxes[..., 2:] - boxes[..., :2]).tile(2)
+
+
+def weaken_duplicates(regions: Regions, sigma: float) -> Regions:
+    """Lower each region's confidence by its greatest overlap with an earlier one of its class."""
+    rows, others, ious = neighbours(regions, regions)
+    greatest = torch.zeros_like(regions.scores).scatter_reduce(0, rows, torch.where(others < rows, ious, 0), "amax")
+    return regions.replace(scores=weakened(regions.scores, -greatest.square() / sigma))

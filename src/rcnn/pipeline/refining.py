@@ -1,0 +1,29 @@
+"""The step that trains the edge refiner."""
+
+import math
+
+import torch
+
+from rcnn.cache.sources import Sources
+from rcnn.data.records import Dataset, Record
+from rcnn.model.refinement import RefineEdges
+from rcnn.pipeline.job import Built, Job
+from rcnn.pipeline.networks import train_part
+from rcnn.pipeline.settings import Method
+
+
+def _weight(record: Record) -> int:
+    """An image with more objects is drawn more often, and one with none never."""
+    return round(math.sqrt((~record.ignored).sum()))
+
+
+def train_refiner(job: Job, method: Method, dataset: Dataset, sources: Sources) -> list[RefineEdges]:
+    """Return the stage that refines edges, or no stage if the run has none."""
+    if method.refine == "none":
+        return []
+    rules, channels = method.refiner, sources.channels(dataset.splits["train"][0])
+    torch.manual_seed(method.seed)
+    stage = RefineEdges(rules, channels)
+    identity = repr((rules.dropout, rules.boxes_per_image))  # the other rules do not bear on training
+    train_part(job, "refiner", Built(stage, identity), method.refiner_training, method.seed, dataset, sources, _weight)
+    return [stage]
