@@ -17,9 +17,11 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.y
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_composes_to_a_valid_config(choice):
     config = compose([choice, *([f"{NEEDED[choice]}=x"] if choice in NEEDED else [])])
-    batch = {"experiment=fast": 256, "experiment=best": 384}.get(choice, 128)
-    assert config.finetune.positives + config.finetune.negatives == batch
-    assert config.finetune.negatives == 3 * config.finetune.positives
+    is_improved = choice in ("experiment=fast", "experiment=best")
+    assert (config.finetune.positives, config.finetune.negatives) == ((64, 128) if is_improved else (32, 96))
+    assert (config.refine, config.tiles, config.views.count) == (
+        ("edges", "auto", "auto") if is_improved else ("none", "off", 0)
+    )
 
 
 @pytest.mark.parametrize("path", sorted(CONF.glob("sweep/*.yaml")), ids=lambda path: path.stem)
@@ -74,6 +76,7 @@ def test_values_as_agents_and_people_write_them():
         (["proposals._target_=nowhere.Proposer"], "nowhere"),
         (["classifier=softmax", "svm.c=1"], "nothing would read svm.c: it needs classifier=svm"),
         (["finetune.steps=0", "finetune.lr=1"], "it needs finetune.steps above 0"),
+        (["finetune.steps=0", "backbone.neck_width=8"], "a new neck and head need"),
         (["finetune.momentum=0.5"], "it needs finetune.optimizer=sgd"),
         (["bbox.enabled=false", "bbox.min_iou=0.5"], "it needs bbox.enabled=true"),
         (["regions=shared", "backbone.crop_size=96"], "it needs regions=crop"),
@@ -81,6 +84,9 @@ def test_values_as_agents_and_people_write_them():
         (["backbone=alexnet", "backbone.grid=3"], "keep their own"),
         (["data.test_fraction=0.5"], "nothing is held out"),
         (["proposer_training.steps=5"], "parameters to train"),
+        (["refiner.width=8"], "it needs refine=edges"),
+        (["tiles=8"], "tiles"),
+        (["experiment=fast", "proposals.size=200"], "size"),
         (["data=demo", "data.root=."], "does not read data.root"),
         (["data.classes=[hard", "hat]"], "in quotes"),
     ],

@@ -92,7 +92,7 @@ class CellBoxes(Proposer):
 
     def loss(self, examples):
         losses = []
-        for maps, objects in examples:
+        for maps, objects, _ in examples:
             regions = self.candidates(maps)
             is_near = box_iou(regions.boxes, objects.boxes).amax(dim=1) > 0.5
             losses.append(nn.functional.binary_cross_entropy_with_logits(regions.scores, is_near.float()))

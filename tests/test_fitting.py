@@ -80,7 +80,7 @@ def test_regions_are_drawn_uniformly_over_the_whole_set():
 
 
 def rates(settings):
-    optimizer = settings.build_optimizer([torch.zeros(1, requires_grad=True)])
+    optimizer = settings.build_optimizer([torch.zeros(1, requires_grad=True)], None)
     scheduler = settings.build_scheduler(optimizer, settings.steps)
     optimizer.step()
     for _ in range(settings.steps):

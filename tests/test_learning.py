@@ -5,7 +5,8 @@ import pytest
 from helpers import assert_saved_as_scored, train
 
 SHARED = "regions=shared image_size=256 finetune.lr=0.003 finetune.steps=80"
-FAST = "experiment=fast backbone.stages=[3] image_size=168 min_object_size=null finetune.steps=80 precision=float32"
+FAST = "experiment=fast backbone.stages=[1] image_size=140 views.count=100 views.side=112 precision=float32"
+SHORT = "proposer_training.steps=100 refiner_training.steps=60 refiner.width=16"
 
 
 def test_the_method_finds_the_blocks_and_regression_makes_their_boxes_tight(blocks, learns, tmp_path):
@@ -23,10 +24,11 @@ def test_the_method_finds_the_blocks_and_regression_makes_their_boxes_tight(bloc
         "classifier=softmax bbox.enabled=false finetune.soft_labels=0.1",
         "svm.layer=fc6 backbone.neck_width=32 postprocess.refine_first=false",
         f"{SHARED} postprocess.vote_iou=0.5 postprocess.second_pass=20 bbox.shared_lambda=100",
-        "regions=shared image_size=256 finetune.steps=0 warp=isotropic_context backbone.neck_width=8",
+        "regions=shared image_size=256 finetune.steps=0 warp=isotropic_context",
         "regions=shared image_size=128 finetune.train_trunk=true finetune.images_per_batch=2",
-        FAST,
-        f"{FAST} bbox.enabled=false",
+        f"{FAST} {SHORT} bbox.enabled=true postprocess.second_pass=5",
+        f"{FAST} proposals=fast refine=none postprocess.vote_iou=0.5 finetune.steps=80",
+        f"proposals=learned proposals.width=32 refine=edges {SHORT}",
     ],
 )
 def test_each_variant_learns_and_saves_the_detector_that_it_scored(blocks, learns, tmp_path, overrides):

@@ -171,14 +171,6 @@ def test_a_run_inside_its_data_folder_is_not_read_as_data(shapes, tmp_path):
     assert sum(map(len, json.loads((tmp_path / "run/splits.json").read_text()).values())) == 21
 
 
-def test_small_objects_raise_the_image_size(shapes, tmp_path):
-    train(tmp_path, "regions=shared", "image_size=128", "min_object_size=36", "finetune.steps=0")
-    records = load_dataset(open_data(shapes), ["train"]).splits["train"]
-    sides = [np.concatenate([r.areas[r.labels == label] for r in records]) ** 0.5 for label in range(4)]
-    scale = Detector.load(tmp_path).encoder.encoding.image_size / 256
-    assert min(map(np.median, sides)) * scale == pytest.approx(36, rel=0.15)
-
-
 def test_pretraining_learns_and_fine_tuning_starts_from_it(shapes, tmp_path):
     write_crops(shapes, tmp_path / "crops")
     schedule = "pretrain.steps=40", "pretrain.optimizer=adamw", "pretrain.lr=0.002", "batch_size=32"

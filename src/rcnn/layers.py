@@ -23,7 +23,7 @@ def scale_pixels(pixels: Tensor) -> Tensor:
 
 
 def activate(features: Tensor) -> Tensor:
-    """Normalise each cell of `[B, C, h, w]` features alone, so that neither the batch nor the tile matters, and rectify."""
+    """Normalise each cell of `[B, C, h, w]` features alone, so that no other cell matters, and rectify it."""
     cells = features.permute(0, 2, 3, 1)
     return F.layer_norm(cells, [cells.shape[-1]]).relu().permute(0, 3, 1, 2)
 

@@ -78,7 +78,7 @@ def _publish(finished: Run, config: RunConfig, job: Job) -> None:
     with publishing(job.folder, as_plain(config)) as folder:
         finished.write(folder)
         report.write(folder, flat(as_plain(config)), config.report.pictures)
-    job.log(finished.logged_figures(), config.finetune.steps)
+    job.log(finished.logged_figures())
     log_report(job.logger, report, config.logger.get("pictures", 0))
     print_ap(finished.dataset.classes, {name: outcome.scores for name, outcome in report.variants.items()})
     log.info("Detector: %s\nReport:   %s", job.folder / FILE_NAME, job.folder / "report.html")

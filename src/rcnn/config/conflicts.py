@@ -9,6 +9,7 @@ from rcnn.data.records import Dataset
 from rcnn.errors import refuse
 from rcnn.finetune.module import ClassifierTraining
 from rcnn.finetune.optimisation import Optimisation
+from rcnn.model.zoo import PUBLISHED, RANDOM
 from rcnn.proposals.base import Proposer
 from rcnn.proposals.learned import LearnedProposals
 
@@ -70,6 +71,8 @@ def _unread_in_run(config: RunConfig) -> Iterator[Unread]:
     yield from _unread_in_optimisation("proposer_training", config.proposer_training)
     if not config.finetune.steps:
         yield "backbone.dropout", "it needs finetune.steps above 0"
+    if not config.finetune.steps and config.backbone.weights in (PUBLISHED, RANDOM):
+        yield "backbone.neck_width backbone.head_width", "a new neck and head need finetune.steps above 0"
     yield from _unread_in_optimisation("refiner_training", config.refiner_training)
     if config.refine != "edges":
         yield "refiner refiner_training", "it needs refine=edges"

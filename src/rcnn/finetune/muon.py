@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024): momentum whose update to each weight matrix is made orthogonal.
 
-Small networks that start from random weights learn several times quicker with it than with AdamW. torch's own Muon takes
-no convolutions, leaves the other parameters to a second optimiser, and computes in bfloat16, which is slow on most CPUs.
+Small networks that start from random weights learn several times quicker with it than with AdamW. torch's own Muon
+takes no convolutions, needs a second optimiser for the rest, and computes in bfloat16, which is slow on most CPUs.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def hidden_matrices(network: nn.Module) -> set[Tensor]:
-    """Return the weights of the linear layers and convolutions, less those with few outputs and those named `outputs`."""
+    """Return the weights of the linear layers and convolutions, less the narrow ones and those named `outputs`."""
     layers = ((name, layer) for name, layer in network.named_modules() if "outputs" not in name.split("."))
     weights = (layer.weight for _, layer in layers if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d))
     return {weight for weight in weights if len(weight) >= _MIN_OUTPUTS}
@@ -39,7 +39,7 @@ class Muon(torch.optim.AdamW):
         super().__init__(groups, lr, betas=(0.9, 0.98), weight_decay=weight_decay, fused=True)
         self.matrices = matrices
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
             for weight in group["params"]:

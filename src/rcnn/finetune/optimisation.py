@@ -25,7 +25,7 @@ class Optimisation:
     steps: NonNegativeInt | Literal["auto"]
     """The network is trained for this many steps. With 0 it is not trained, and `auto` follows the data's size."""
     auto_steps: Positive
-    """With `steps=auto`, 1,000 training views get this many steps, and other numbers get it times their ratio's root."""
+    """With `steps=auto`, 1,000 training views get this many steps, and four times the views get twice as many."""
     optimizer: Literal["sgd", "adamw", "muon"]
     """This optimiser takes the steps. Muon suits small networks that start from random weights."""
     lr: Positive

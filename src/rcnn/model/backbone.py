@@ -31,7 +31,7 @@ class Architecture:
     neck_width: PositiveInt | None = None
     """A neck is a learned linear layer that narrows pool5 to this many channels. Only fine-tuning trains it."""
     extra_stages: tuple[int, ...] = ()
-    """These earlier feature maps go before `stages` in a shared map. The proposer and the refiner read them, but not pool5."""
+    """A shared map also holds these earlier feature maps, which only the proposer and the refiner read."""
 
 
 def flatten(pool5: Tensor) -> Tensor:

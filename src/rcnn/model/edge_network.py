@@ -18,10 +18,11 @@ CONTEXT = 1.7
 _PIXELS_PER_PART = 4
 _BINS_PER_PART = 2
 _L1_WEIGHT = 10
+_LARGEST_ERROR = 2  # a sliver's error has no bound, and such outliers would flatten the calibration
 
 
 def _sample(maps: Tensor, windows: Tensor, grid: int) -> Tensor:
-    """Return `[B·N, C, grid, grid]` samples of `[B, C, h, w]` maps, for `[B, N, 4]` windows in fractions of the image."""
+    """Return `[B·N, C, grid, grid]` samples of `[B, C, h, w]` maps, in `[B, N, 4]` fractions of the image."""
     points = sampling_grid(windows.flatten(0, 1), grid).view(maps.shape[0], -1, grid, 2)
     samples = F.grid_sample(maps.float(), points, align_corners=False)
     return samples.permute(0, 2, 3, 1).contiguous().view(-1, grid, grid, maps.shape[1]).permute(0, 3, 1, 2)
@@ -77,7 +78,7 @@ class Edges(NamedTuple):
         """Return roughly the log of the IoU to expect of `boxes()`. It is 0 where the network is sure of every side."""
         boxes = self.boxes()
         errors = (self.logits.softmax(dim=-1) * (self._positions() - boxes[..., None]).abs()).sum(dim=-1)
-        return -(errors / (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)).sum(dim=1)
+        return -(errors / (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)).sum(dim=1).clamp(max=_LARGEST_ERROR)
 
     def loss(self, objects: Tensor) -> Tensor:
         """Add the cross-entropy on the two bins nearest each true side, and its error as a share of the window."""

@@ -76,7 +76,7 @@ class Encoder(Part):
         self.eval()
 
     def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
-        """Return the maps of a uint8 `[H, W, 3]` image. Its longer side becomes `working_side`, or else `image_size`."""
+        """Return the maps of a uint8 `[H, W, 3]` image, at `working_side` or else at `image_size`."""
         raise NotImplementedError
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:

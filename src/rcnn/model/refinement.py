@@ -53,7 +53,7 @@ class RefineEdges(Stage):
         self.network = EdgeNetwork(self.channels, self.rules.width)
 
     def forward(self, regions: Regions, maps: Maps, encoder: Encoder) -> Regions:
-        """Refine the first of the regions, which come best first. The others count as no better than the worst of them."""
+        """Refine the first regions, which are the best. The others count as no better than the worst of those."""
         rules, pixels, size = self.rules, maps["pixels"], size_of(maps["image"])
         is_sure = (MARGIN_LOG_ODDS * regions.scores).sigmoid() > rules.min_confidence
         is_chosen = is_sure | (torch.arange(is_sure.shape[0], device=is_sure.device) < rules.least)

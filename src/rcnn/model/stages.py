@@ -109,7 +109,7 @@ class SoftmaxScore(Score):
 class Fuse(Stage):
     """This stage takes a weighted geometric mean of the classifier's confidence and a learned proposer's.
 
-    Pairs of a region and a class that are all but impossible go no further. A caller's own proposals are left as scored.
+    Pairs of a region and a class that are all but impossible go no further. A caller's proposals are left alone.
     """
 
     kind = "fuse"

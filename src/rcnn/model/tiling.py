@@ -1,9 +1,9 @@
 """Detecting in an image that is too large for one pass of the network.
 
 The *scale* is the number of working pixels for each pixel of the image. Where an image at its scale is larger than one
-pass can take, it is covered by tiles that overlap. An object that is smaller than the overlap is whole in some tile, so a
-tile's detections that its edge cuts can be dropped. Larger objects are found on further levels of tiles, each at half the
-scale of the one before.
+pass can take, it is covered by tiles that overlap. An object that is smaller than the overlap is whole in some tile, so
+a tile's detections that its edge cuts can be dropped. Larger objects are found on further levels of tiles, each at half
+the scale of the one before.
 """
 
 import math
@@ -150,7 +150,7 @@ class Tiling:
         return is_shrunk and max(size) > _UNUSUALLY_LARGE * self.large_side
 
     def _is_mosaic(self, usual: list[Pass], found: list[Regions], mosaic: list[Pass], detect: Detect) -> bool:
-        """A large image is a photo of the usual scene, or a mosaic of many. See which shows objects of the usual sizes."""
+        """See whether a large image shows objects of the usual sizes as a photo of one scene, or as a mosaic."""
         assert self.objects is not None
         as_photo = [(one, regions) for one, regions in zip(usual, found, strict=True) if not one.min_side]
         weights, surprises = map(torch.cat, zip(*(self._sizes(*pair) for pair in as_photo), strict=True))

@@ -51,8 +51,8 @@ class Job:
     workers: int
     seconds: dict[str, float] = field(default_factory=dict)
 
-    def log(self, figures: Mapping[str, float | None], step: int = 0) -> None:
-        self.logger.log_metrics({name: value for name, value in figures.items() if value is not None}, step)
+    def log(self, figures: Mapping[str, float | None]) -> None:
+        self.logger.log_metrics({name: value for name, value in figures.items() if value is not None}, step=0)
         self.logger.save()
 
     @contextmanager

@@ -69,7 +69,7 @@ class Method(NetworkSettings):
     min_object_size: PositiveInt | None
     """`image_size` is raised until nine in ten objects are this many pixels across, and half are 1.75 times that."""
     tiles: Tiles
-    """Images are tiled where one pass cannot take them (`auto`), never (`off`), or in tiles of this many image pixels."""
+    """Images are tiled where one pass cannot take them (`auto`), never (`off`), or at this many image pixels."""
     standardise: bool
     """If true, each channel of a shared map gets a mean of 0 and a variance of 1 over the training images."""
     classifier: Literal["svm", "softmax"]

@@ -30,8 +30,9 @@ class Cells(NamedTuple):
 class Targets(NamedTuple):
     """Each cell has the box and label of its object, which mean nothing where its `closeness` is 0.
 
-    Closeness is 1 at the cell nearest to an object's centre, and falls to 0 for the background. `box_weights` is closeness,
-    scaled so that a large object's many cells do not drown a small one's. Cells in an ignored object are not `counted`.
+    Closeness is 1 at the cell nearest to an object's centre, and falls to 0 for the background. `box_weights` is
+    closeness, scaled so that a large object's many cells do not drown a small one's. Cells in an ignored object are not
+    `counted`.
     """
 
     boxes: Tensor

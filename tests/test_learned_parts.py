@@ -1,0 +1,107 @@
+import signal
+import subprocess
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import RCNN, assert_saved_as_scored, metrics, record, train
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from rcnn import Detector, Regions
+from rcnn.cli.launch import compose
+from rcnn.data.views import image_of
+from rcnn.finetune.muon import orthogonalise
+from rcnn.model.edge_network import Edges
+from rcnn.proposals.assignment import assign
+from rcnn.proposals.base import Example
+
+AUGMENTATION = replace(compose([]).views, side=64, turns=0.5)
+
+
+def test_the_parts_learn_the_blocks_and_the_refiner_tightens_their_boxes(learned_run, learned_parts, blocks, tmp_path):
+    result = metrics(learned_run)
+    assert result["map"] > 0.97 and result["proposal_recall"] == 1 and result["coco"]["ap75"] > 0.95
+    assert_saved_as_scored(learned_run, blocks)
+    plain = [word for word in learned_parts if not word.startswith("refine")]
+    assert result["coco"]["ap"] > train(tmp_path / "plain", base=plain)["coco"]["ap"] + 0.05
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (8, 2000), (2000, 8), (300, 300)])
+def test_odd_and_empty_images_give_no_objects(learned_run, shape):
+    assert not len(Detector.load(learned_run)(np.full((*shape, 3), 200, np.uint8))["boxes"])
+
+
+def test_two_ranks_learn_as_well(learned_run, learned_parts, tmp_path):
+    subprocess.run([*RCNN, "train", *learned_parts, "cache_dir=cache", "run_dir=run", "trainer=ddp"], check=True)
+    result = metrics(tmp_path / "run")
+    assert result["map"] > 0.97 and result["coco"]["ap75"] > 0.95
+
+
+def test_a_run_that_is_killed_in_each_new_step_gives_the_undisturbed_result(learned_parts, tmp_path):
+    short = [
+        f"{group}.{setting}"
+        for group in ("proposer_training", "refiner_training")
+        for setting in ("steps=40", "checkpoint_every=5")
+    ]
+    settings = [*learned_parts, *short, "views.count=30", "finetune.steps=3", "finetune.checkpoint_every=9"]
+    for checkpoints in (1, 2):
+        with subprocess.Popen([*RCNN, "train", *settings, "cache_dir=cache", "run_dir=run"]) as job:
+            while job.poll() is None and len(list(tmp_path.glob("run/checkpoints/*.ckpt"))) < checkpoints:
+                time.sleep(0.01)
+            job.kill()
+        assert job.returncode == -signal.SIGKILL
+    assert train(tmp_path / "run", "cache_dir=cache", base=settings) == train(tmp_path / "whole", base=settings)
+
+
+@given(st.integers(0, 10_000), st.sampled_from([0.3, 1, 2]))
+def test_a_views_box_is_on_its_object(tmp_path_factory, seed, scale):
+    pixels, path = np.zeros((90, 150, 3), np.uint8), tmp_path_factory.getbasetemp() / "one-object.png"
+    pixels[20:50, 70:130, 0] = 255
+    Image.fromarray(pixels).save(path)
+    image = replace(record([[70, 20, 130, 50]], size=(150, 90)), path=path)
+    view = AUGMENTATION.view(image, scale, np.ones(1), np.random.default_rng(seed))
+    rendered = image_of(view).astype(int)
+    rows, columns = (rendered[..., 0] - rendered[..., 2] > 70).nonzero()
+    assert rendered.shape == (64, 64, 3) and (len(view.boxes) or len(rows) <= 64)
+    if len(rows) and len(view.boxes):
+        np.testing.assert_allclose(
+            view.boxes[0], [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1.6
+        )
+
+
+def test_each_object_gets_its_most_central_cell_on_the_map_of_its_size():
+    def centres(count):
+        return (torch.cartesian_prod(torch.arange(count), torch.arange(count)).flip(1) + 0.5) * 160 / count
+
+    cells = torch.cat([centres(10), centres(20)])
+    objects = Regions(torch.tensor([[8.0, 8, 104, 104], [128, 128, 136, 136]]), labels=torch.tensor([2, 5]))
+    targets = assign(Example({}, objects, Regions(torch.tensor([[112.0, 0, 160, 48]]))), cells)
+    (peaks,) = (targets.closeness == 1).nonzero().T
+    assert cells[peaks].tolist() == [[56, 56], [132, 132]] and peaks[0] < 100 <= peaks[1]
+    assert targets.labels[peaks].tolist() == [2, 5] and (~targets.counted).sum() == 3 * 3 + 6 * 6
+
+
+@given(st.integers(0, 10_000))
+def test_the_edges_that_have_the_least_loss_are_the_objects_own(seed):
+    generator, windows = torch.Generator().manual_seed(seed), torch.tensor([[10.0, 20, 74, 52]])
+    fractions = 0.1 + 0.35 * torch.rand(1, 4, generator=generator) + torch.tensor([0, 0, 0.45, 0.45])
+    objects = windows[:, :2].tile(2) + fractions * torch.tensor([64, 32]).tile(2)
+    shares = (1 - (torch.arange(32) + 0.5 - 32 * fractions[..., None]).abs()).clamp(min=1e-9)
+    best = Edges(shares.log(), windows)
+    torch.testing.assert_close(best.boxes(), objects, atol=1e-3, rtol=0)
+    other = Edges(best.logits + 5 * torch.randn(1, 4, 32, generator=generator), windows)
+    vague = Edges(best.logits / 10, windows)
+    assert best.loss(objects) <= other.loss(objects) and best.log_quality() > vague.log_quality()
+
+
+@pytest.mark.parametrize("shape", [(16, 90), (90, 16)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = left.T @ orthogonalise(matrix) @ right.T
+    torch.testing.assert_close(values, values.diag().diag(), atol=1e-4, rtol=0)
+    assert values.diag().min() > 0.6 and values.diag().max() < 1.25
