@@ -17,7 +17,8 @@ from PIL import Image
 
 from rcnn.reports.tables import print_table
 
-FAST = "train experiment=fast finetune.steps=100 run_dir={run}"
+STEPS = "finetune.steps=100 proposer_training.steps=100 refiner_training.steps=100"
+FAST = f"train experiment=fast views.count=100 {STEPS} run_dir={{run}}"
 BCCD = "data=voc data.root=data/BCCD"
 # The name, the command, and whether it has a cache to warm. A run is named by its row: the first is in 0-cold.
 COMMANDS = [

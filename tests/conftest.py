@@ -1,5 +1,9 @@
 import os
 
+# The tests run in several processes, each on one core. torch reads this when it is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 from blocks import write_blocks
 from helpers import OWN_CONFIGS, train

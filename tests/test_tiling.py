@@ -41,7 +41,7 @@ def test_each_object_is_found_once_on_a_seam_or_larger_than_a_tile(seed, tiles):
         seen = whole.replace(boxes=clip(whole.boxes, (x2 - x1, y2 - y1)))
         return seen.replace(scores=torch.where((seen.boxes == whole.boxes).all(dim=1), 0.8, 0.9))[has_area(seen.boxes)]
 
-    tiling = Tiling(tiles, 3000, typical_side=3000, objects=ObjectSizes((0,), (1,), 60, 3000, 40))
+    tiling = Tiling(tiles, 3000, LARGEST_PASS, typical_side=3000, objects=ObjectSizes((0,), (1,), 60, 3000, 40))
     assert len(tiling.passes(size)) > 9
     found = tiling.detect(size, detect)
     assert sorted(found.labels.tolist()) == list(range(40))
@@ -63,6 +63,11 @@ def test_the_scale_follows_the_objects():
     assert max(one.working_side for one in small.passes((2000, 1000))) <= LARGEST_PASS
     in_pixels = tiling_for([(length, 40) for length in (400, 800, 1600, 3200)])
     assert in_pixels.scale((9000, 100)) == in_pixels.scale((100, 100)) == pytest.approx(18 * 1.75 / 40, rel=0.05)
+
+
+def test_auto_leaves_the_usual_images_of_a_crop_detector_whole():
+    records = [record([[0, 0, 40, 40]], size=(256, 192))]
+    assert choose_tiling(compose(["tiles=auto"]), Dataset(["a"], {"train": records}, [1])).takes_one_pass((256, 192))
 
 
 def mosaic_of_blocks(count):

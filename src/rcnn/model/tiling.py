@@ -24,8 +24,8 @@ from rcnn.regions import Regions
 
 Tiles = Literal["auto", "off"] | Annotated[int, Field(ge=32)]
 
-LARGEST_PASS = 700
-"""A pass takes up to this many working pixels a side. Attention's cost grows with the square of the area."""
+LARGEST_PASS = 704
+"""A pass takes this many working pixels a side, unless `image_size` is more. Attention is slow on larger ones."""
 TILE = 560
 _UNUSUALLY_LARGE = 1.5
 _EDGE = 3  # working pixels: a box that comes this near to a seam is cut by it
@@ -80,7 +80,8 @@ class Tiling:
 
     tiles: Tiles
     image_size: int
-    """An image of the usual scene is scaled so that its longer side has this length, within the next two limits."""
+    """An image of the usual scene is scaled so that its longer side has this length, within the limits on the scale."""
+    largest_pass: int = 4096
     min_scale: float = 0
     max_scale: float = 1000
     typical_side: float | None = None
@@ -97,19 +98,24 @@ class Tiling:
     def typical_scale(self) -> float:
         return self.image_size / (self.typical_side or int(self.tiles))
 
+    @property
+    def _most_on_request(self) -> int:
+        """Not even a user's choice of tiles makes a pass larger than this, which could take hours."""
+        return 2 * self.largest_pass
+
     def passes(self, size: Size) -> list[Pass]:
         """Plan the passes of an image that shows the usual scene."""
-        if self.tiles == "off" or (self.tiles == "auto" and self.objects is None):
-            return [Pass((0, 0, *size), self.image_size)]
+        if self.tiles == "off":
+            return [Pass((0, 0, *size), min(self.image_size, self._most_on_request))]
         return self._passes_at(size, self.scale(size))
 
     def _passes_at(self, size: Size, scale: float) -> list[Pass]:
         if isinstance(self.tiles, int):
-            tile = largest = self.tiles * scale
-        elif self.image_size <= LARGEST_PASS:
+            tile = largest = min(self.tiles * scale, self._most_on_request)
+        elif self.image_size <= self.largest_pass:
             tile = largest = self.image_size + 1  # which gives the proposer what it was trained on
         else:
-            tile, largest = TILE, LARGEST_PASS
+            tile, largest = TILE, self.largest_pass
         overlap = min(max(self.objects.common_side if self.objects else tile / 4, tile / 16), tile / 3)
         longest_object = (self.objects.longest_side if self.objects else math.inf) / scale
 
@@ -125,6 +131,10 @@ class Tiling:
 
     def with_tiles(self, tiles: Tiles | str | None) -> "Tiling":
         """Return this tiling with a user's choice of tiles, if they have made one."""
+        if tiles == "auto" and self.objects is None:
+            raise RcnnError(
+                "this detector does not know its objects' sizes, which tiles=auto needs; give a tile's side"
+            )
         try:
             return self if tiles is None else replace(self, tiles=TypeAdapter(Tiles).validate_python(tiles))
         except ValidationError:

@@ -47,19 +47,19 @@ def choose_tiling(method: Method, dataset: Dataset) -> Tiling:
     is_fixed = method.tiles != "off" and np.log(medians).std() < 0.8 * np.log(medians / longer_sides).std()
     is_fixed = is_fixed or isinstance(method.tiles, int)
 
-    image_size = method.image_size
+    image_size, largest_pass = method.image_size, max(method.image_size, LARGEST_PASS)
     if method.min_object_size is not None:
         shares = [_sizes(record) / (typical_side if is_fixed else max(record.size)) for record in records]
         small, median = np.percentile(np.concatenate(shares), [10, 50])
         wanted = method.min_object_size * max(1 / small, _MEDIAN_OVER_SMALL / median)
-        wanted = min(wanted, _MAX_ENLARGEMENT * typical_side, LARGEST_PASS if method.tiles == "off" else np.inf)
+        wanted = min(wanted, _MAX_ENLARGEMENT * typical_side, largest_pass if method.tiles == "off" else np.inf)
         # In steps, so that a few more labels leave the cache valid.
         image_size = round(image_size * _SCALE_STEP ** max(round(np.emath.logn(_SCALE_STEP, wanted / image_size)), 0))
 
-    tiling = Tiling(method.tiles, image_size, typical_side=typical_side, large_side=large_side)
+    tiling = Tiling(method.tiles, image_size, largest_pass, typical_side=typical_side, large_side=large_side)
     if is_fixed:
         tiling = replace(tiling, min_scale=tiling.typical_scale, max_scale=tiling.typical_scale)
-    elif image_size > LARGEST_PASS:  # where objects are this small, a smaller image is likely a part of the scene
+    elif image_size > largest_pass:  # where objects are this small, a smaller image is likely a part of the scene
         tiling = replace(tiling, max_scale=image_size / small_side)
     if method.min_object_size is not None or method.tiles != "off":
         rule = f"by {tiling.typical_scale:.2f}" if is_fixed else f"to a longer side of {image_size} px"
@@ -97,11 +97,10 @@ def make_views(method: Method, dataset: Dataset) -> Views:
     if method.views.count:
         augmentation = method.views
         if augmentation.turns == "auto":  # images that need tiles are mostly seen from above, and have no up and down
-            augmentation = replace(augmentation, turns=0.25 if tiling.image_size > LARGEST_PASS else 0)
+            augmentation = replace(augmentation, turns=0.25 if tiling.image_size > tiling.largest_pass else 0)
         splits["train"] = _augmented_views(dataset.splits["train"], tiling, augmentation, method.seed)
-        log.info(
-            "  Views: %d augmented views of the %d training images.", len(splits["train"]), len(dataset.splits["train"])
-        )
+        counts = len(splits["train"]), len(dataset.splits["train"]), 100 * float(augmentation.turns)
+        log.info("  Views: %d augmented views of the %d training images, of which %.0f%% are turned.", *counts)
     return Views(tiling, replace(dataset, splits=splits), passes)
 
 
