@@ -20,6 +20,7 @@ tiles: "off"
 standardise: false
 classifier: svm
 refine: none
+learn_difficult: false
 
 data:
   train_split: null
@@ -84,6 +85,8 @@ finetune:
   mirror: true
   train_trunk: true
   freeze_batchnorm: true
+  last_lr_scale: 1
+  caffe_biases: false
   channel_dropout: 0
   init_std: 0.1
   lr: 0.0005
@@ -114,6 +117,7 @@ bbox:
   feature_norm: 20
   max_pairs: 5000
   shared_lambda: null
+  one_scale: false
 
 postprocess:
   nms_iou: 0.3
@@ -122,6 +126,7 @@ postprocess:
   support: 0
   soft_nms: null
   second_pass: 0
+  per_class: null
   candidates: 4000
   max_detections: 500
 

@@ -15,6 +15,8 @@ pretrain:  # as under `finetune` in config.yaml
   steps: 5000
   train_trunk: true
   freeze_batchnorm: false
+  last_lr_scale: 1
+  caffe_biases: false
   channel_dropout: 0
   init_std: 0.01
   optimizer: sgd

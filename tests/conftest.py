@@ -61,7 +61,8 @@ def learned_parts(learns):
     """The overrides of a run with every part of `experiment=fast`, on a small trunk."""
     parts = "regions=shared standardise=true proposals=learned refine=edges classifier=softmax bbox.enabled=false"
     views = "image_size=128 tiles=auto views.count=160 views.side=96"
-    networks = "proposals.width=64 proposer_training.lr=0.008 refiner.width=16 proposer_training.steps=150 refiner_training.steps=150"
+    networks = "proposals.width=64 proposer_training.lr=0.008 proposer_training.steps=150"
+    networks += " refiner.width=16 refiner_training.steps=150"
     return [*learns, *parts.split(), *views.split(), *networks.split(), "backbone.stages=[2]"]
 
 

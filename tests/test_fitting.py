@@ -8,11 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.svm import LinearSVC
 
+from rcnn import Regions
 from rcnn.cli.launch import compose
 from rcnn.data import labels
+from rcnn.data.records import Dataset
 from rcnn.evaluation.voc import Judged, Results
+from rcnn.finetune.module import RegionClassifier
 from rcnn.finetune.sampler import RegionSampler
+from rcnn.model.backbone import Architecture
+from rcnn.model.encoder import CropEncoder, Encoding
 from rcnn.model.packing import pack, unpack
+from rcnn.model.suppression import Suppress
+from rcnn.model.zoo import build_backbone
+from rcnn.pipeline.views import make_views
 from rcnn.solvers import hinge, ridge, svm
 from rcnn.solvers.calibration import choose_thresholds, fit_sigmoids
 
@@ -96,6 +104,33 @@ def test_the_papers_schedule_and_the_cosine():
     np.testing.assert_allclose(list(rates(replace(PAPER.finetune, steps=40, warmup=5, schedule="cosine"))), expected)
 
 
+def test_the_papers_rates_are_the_released_codes():
+    encoder = CropEncoder(build_backbone(Architecture("test_resnet", 32), "random"), Encoding("region"))
+    module = RegionClassifier(encoder, ["a", "background"], None, PAPER.finetune, 128, seed=0)
+    groups = PAPER.finetune.build_optimizer(module.parameter_groups(), module).param_groups
+    rules = {parameter: (group["lr"], group["weight_decay"]) for group in groups for parameter in group["params"]}
+    for name, parameter in module.named_parameters():
+        lr = 0.01 if name.startswith("classifier.") else 0.001
+        assert rules[parameter] == pytest.approx((2 * lr, 0) if name.endswith("bias") else (lr, 0.0005))
+    assert PAPER.precision == "float32"
+
+
+def test_the_paper_learns_from_difficult_objects_but_is_not_scored_on_them():
+    splits = {role: [record([OBJECT, [0, 0, 9, 9]], difficult=[1])] for role in ("train", "val", "test")}
+    for config, positives in (PAPER, 2), (compose([]), 1):
+        seen = make_views(config, Dataset(["a"], splits, [1])).dataset
+        assert [seen.object_counts(role)[0] for role in splits] == [positives, 1, 1]
+
+
+def test_the_paper_suppresses_among_each_classs_best_100():
+    boxes = torch.tensor([[10.0 * n, 0, 10 * n + 9, 9] for n in range(150)])
+    scores = torch.stack([torch.arange(150.0), 1000 - torch.arange(150.0)], dim=1)
+    found = Suppress(PAPER.postprocess)(
+        Regions(boxes, class_boxes=boxes[:, None].expand(-1, 2, 4), class_scores=scores), {}, None
+    )
+    assert found.scores.tolist() == [*range(1000, 900, -1), *range(149, 49, -1)]
+
+
 class Blobs:
     """Images of 200 regions each; the first three are objects of classes 0, 1 and 2. Class 3 has none."""
 
@@ -162,9 +197,9 @@ def test_the_solver_brackets_liblinears_minimum_also_from_an_earlier_solution(se
     np.testing.assert_allclose(margins, signs * (x @ w), atol=1e-4)
 
 
-def closed_form(features, targets, ridge_lambda):
+def closed_form(features, targets, ridge_lambda, mean_norm):
     """The released code's steps: scale, centre and whiten, solve, and undo the whitening."""
-    x = features * 20 / np.linalg.norm(features, axis=1).mean()
+    x = features * 20 / mean_norm
     values, vectors = np.linalg.eigh(np.cov(targets.T))
     whiten = vectors @ np.diag(values**-0.5) @ vectors.T
     x = x - x.mean(axis=0)
@@ -175,15 +210,24 @@ def closed_form(features, targets, ridge_lambda):
 
 
 @pytest.mark.parametrize("width", [10, 300])
-def test_regressors_equal_the_closed_form(width):
+@pytest.mark.parametrize("one_scale", [True, False])
+def test_regressors_equal_the_closed_form(width, one_scale):
     generator = torch.Generator().manual_seed(0)
     features, deltas = torch.rand(20, 6, width, generator=generator), torch.randn(120, 4, generator=generator)
     rows = torch.arange(120)
     pairs = ridge.Pairs(rows // 6, rows % 6, rows % 2, deltas)
-    weights, biases = ridge.fit_regressors(pairs, lambda image, rows: features[image, rows], width, 3, PAPER.bbox)
+    settings = PAPER.bbox if one_scale else replace(PAPER.bbox, one_scale=False)
+    weights, biases = ridge.fit_regressors(
+        pairs, lambda image, rows: features[image, rows], width, 3, settings, lambda: 0.7
+    )
     for label in range(2):
         own = features.flatten(0, 1)[label::2]
-        expected = closed_form(own.double().numpy(), deltas[label::2].double().numpy(), 1000)
+        expected = closed_form(
+            own.double().numpy(),
+            deltas[label::2].double().numpy(),
+            1000,
+            0.7 if one_scale else float(own.norm(dim=1).mean()),
+        )
         np.testing.assert_allclose(own @ weights[label].T + biases[label], expected, atol=1e-4)
     assert not weights[2].any() and not biases[2].any()
 

@@ -7,6 +7,8 @@ defaults:
 warp: anisotropic
 padding: 16
 mean: dataset
+precision: float32
+learn_difficult: true
 
 data:
   val_fraction: 0.02  # display thresholds need some images that the SVMs have not seen
@@ -29,6 +31,8 @@ finetune:
   optimizer: sgd
   lr: 0.001
   trunk_lr_scale: 1
+  last_lr_scale: 10
+  caffe_biases: true
   momentum: 0.9
   weight_decay: 0.0005
   schedule: step
@@ -54,9 +58,11 @@ bbox:
   ridge_lambda: 1000
   feature_norm: 20
   max_pairs: null
+  one_scale: true
 
 postprocess:
   nms_iou: 0.3
   refine_first: true
+  per_class: 100
   candidates: null
   max_detections: 2000

@@ -22,6 +22,10 @@ class ClassifierTraining(Optimisation):
     """If false, the trunk is frozen, and only the neck, fc6, fc7 and the new last layer are trained."""
     trunk_lr_scale: NonNegative
     """The trunk's learning rate is `lr` times this."""
+    last_lr_scale: Positive
+    """The new last layer's learning rate is `lr` times this."""
+    caffe_biases: bool
+    """If true, every bias has twice its layer's learning rate and no weight decay, as in the released code."""
     freeze_batchnorm: bool
     """If true, BatchNorm keeps its published statistics. Make it false when the weights are random."""
     channel_dropout: Fraction
@@ -82,14 +86,21 @@ class RegionClassifier(Learner):
         return {"loss": loss, "accuracy": (logits.argmax(dim=1) == labels).float().mean()}, len(labels)
 
     def parameter_groups(self) -> Any:
-        backbone = self.encoder.backbone
-        groups: list[dict[str, Any]] = [
-            {"params": list(nn.ModuleList([backbone.neck, backbone.head, self.classifier]).parameters())}
-        ]
-        if self.settings.train_trunk:
-            trunk_lr = self.settings.lr * self.settings.trunk_lr_scale
-            groups.append({"params": list(backbone.trunk.parameters()), "lr": trunk_lr})
-        return groups
+        settings, backbone = self.settings, self.encoder.backbone
+        layers = [(self.classifier, settings.last_lr_scale), (nn.ModuleList([backbone.neck, backbone.head]), 1)]
+        if settings.train_trunk:
+            layers.append((backbone.trunk, settings.trunk_lr_scale))
+        groups: list[dict[str, Any]] = []
+        for layer, scale in layers:
+            parameters, lr = dict(layer.named_parameters()), settings.lr * scale
+            biases = [
+                parameters.pop(name) for name in list(parameters) if settings.caffe_biases and name.endswith("bias")
+            ]
+            groups += [
+                {"params": list(parameters.values()), "lr": lr},
+                {"params": biases, "lr": 2 * lr, "weight_decay": 0},
+            ]
+        return [group for group in groups if group["params"]]
 
 
 class WholeImageClassifier(RegionClassifier):

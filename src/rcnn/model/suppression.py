@@ -31,6 +31,8 @@ class Suppression:
     """With voting, a box's confidence is multiplied by the sum of its votes to this power."""
     soft_nms: Positive | None = None
     """With this σ, a box's confidence is multiplied by exp(−IoU² / σ) for each better box of its class."""
+    per_class: PositiveInt | None = None
+    """This many of an image's best boxes of each class enter suppression. With null, all do."""
     candidates: PositiveInt | None = None
     """This many of an image's best pairs of a region and a class enter suppression. With null, all do."""
     max_detections: PositiveInt = 2000
@@ -45,6 +47,9 @@ class Suppress(Stage):
 
     def forward(self, regions: Regions, maps: Maps, encoder: Encoder) -> Regions:
         rules = self.rules
+        if rules.per_class is not None:
+            places = regions.class_scores.argsort(dim=0, descending=True).argsort(dim=0)
+            regions = regions.replace(class_scores=regions.class_scores.where(places < rules.per_class, -torch.inf))
         candidates = best_pairs(regions, rules.candidates)
         compared = candidates.boxes if rules.refine_first else candidates.proposals
         rows = batched_nms(compared, candidates.scores, candidates.labels, rules.nms_iou)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ from rcnn.pipeline.settings import Method
 from rcnn.solvers.ridge import Pairs, RegressionSettings, fit_regressors
 from rcnn.solvers.svm import MiningRound, SvmSettings, fit_svms
 from rcnn.tensors import Tensors
+
+_NORM_IMAGES = 200
 
 
 @dataclass
@@ -128,9 +131,15 @@ def fit_box_regressors(job: Job, store: FeatureStore, dataset: Dataset, settings
     def pool5(image: int, rows: Tensor) -> Tensor:
         return store.pool5(records[image], rows)
 
+    def proposals_norm() -> float:
+        """Only held-out images keep the pool5 of all their proposals."""
+        sample = ranks.share(dataset.splits["val"][:_NORM_IMAGES])
+        norms = [store.held_out(record, store.maps(record)).pool5.norm(dim=1).cpu().numpy() for record in sample]
+        return float(np.concatenate(ranks.reunite(norms)).mean())
+
     def compute() -> Tensors:
         pairs = Pairs.of(records, store.regions, settings.min_iou)
-        weight, bias = fit_regressors(pairs, pool5, stage.width, stage.class_count, settings)
+        weight, bias = fit_regressors(pairs, pool5, stage.width, stage.class_count, settings, proposals_norm)
         return {"weight": weight, "bias": bias}
 
     with job.timed("regression"):

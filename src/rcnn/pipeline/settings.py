@@ -76,6 +76,8 @@ class Method(NetworkSettings):
     """Regions are scored by one SVM for each class, or by the fine-tuned network's own last layer."""
     refine: Literal["none", "edges"]
     """With `edges`, a small network moves the sides of the best detections onto their objects' edges."""
+    learn_difficult: bool
+    """If true, training images' `difficult` objects are positives, as in the released code."""
     views: Augmentation
     proposer_training: PartTraining
     refiner: EdgeRules

@@ -84,7 +84,11 @@ def _object_sizes(records: list[Record], tiling: Tiling, class_count: int) -> Ob
 
 
 def make_views(method: Method, dataset: Dataset) -> Views:
-    tiling = choose_tiling(method, dataset)
+    tiling, training = choose_tiling(method, dataset), set(dataset.splits["train"])
+
+    def as_learned(record: Record) -> Record:
+        is_changed = method.learn_difficult and record in training
+        return replace(record, difficult=np.zeros_like(record.difficult)) if is_changed else record
 
     def passes_of(record: Record) -> dict[Pass, Record]:
         passes = tiling.passes(record.size)
@@ -92,13 +96,15 @@ def make_views(method: Method, dataset: Dataset) -> Views:
             return {passes[0]: record}
         return {one: tile_of(record, one.window, one.working_side) for one in passes}
 
-    passes = {record: passes_of(record) for records in dataset.splits.values() for record in records}
+    passes = {record: passes_of(as_learned(record)) for records in dataset.splits.values() for record in records}
     splits = {role: [view for r in records for view in passes[r].values()] for role, records in dataset.splits.items()}
     if method.views.count:
         augmentation = method.views
         if augmentation.turns == "auto":  # images that need tiles are mostly seen from above, and have no up and down
             augmentation = replace(augmentation, turns=0.25 if tiling.image_size > tiling.largest_pass else 0)
-        splits["train"] = _augmented_views(dataset.splits["train"], tiling, augmentation, method.seed)
+        splits["train"] = _augmented_views(
+            list(map(as_learned, dataset.splits["train"])), tiling, augmentation, method.seed
+        )
         counts = len(splits["train"]), len(dataset.splits["train"]), 100 * float(augmentation.turns)
         log.info("  Views: %d augmented views of the %d training images, of which %.0f%% are turned.", *counts)
     return Views(tiling, replace(dataset, splits=splits), passes)

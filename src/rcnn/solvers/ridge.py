@@ -37,6 +37,8 @@ class RegressionSettings:
     """Each class is fitted on a seeded sample of this many pairs, which bounds memory. Null uses all."""
     shared_lambda: Positive | None
     """With this λ, one regressor is first fitted to all classes, and each class then fits what it leaves."""
+    one_scale: bool
+    """If true, the mean norm is that of all proposals, as in the released code, and not that of each class's pairs."""
 
 
 class Pairs(NamedTuple):
@@ -62,11 +64,13 @@ class Pairs(NamedTuple):
         return Pairs(*(column[chosen] for column in self))
 
 
-def solve(features: Tensor, deltas: Tensor, ridge_lambda: float, feature_norm: float) -> tuple[Tensor, Tensor]:
+def solve(
+    features: Tensor, deltas: Tensor, ridge_lambda: float, scale_of: Callable[[Tensor], float]
+) -> tuple[Tensor, Tensor]:
     """Return `[4, D]` weights for the unscaled features, and `[4]` biases. This overwrites `features`."""
     if not len(features):
         return torch.zeros(4, features.shape[1]), torch.zeros(4)
-    scale = feature_norm / max(float(features.norm(dim=1).mean()), 1e-12)
+    scale = scale_of(features)
     ridge = Ridge(ridge_lambda, copy_X=False).fit(features.mul_(scale).numpy(), deltas.numpy())
     return torch.from_numpy(ridge.coef_ * scale).float(), torch.from_numpy(ridge.intercept_).float()
 
@@ -94,13 +98,19 @@ def fit_regressors(
     width: int,
     class_count: int,
     settings: RegressionSettings,
+    proposals_norm: Callable[[], float],
 ) -> tuple[Tensor, Tensor]:
     """Return `[C, 4, D]` weights and `[C, 4]` biases. `pool5(image, rows)` gives features."""
+    common_norm = proposals_norm() if settings.one_scale else None
+
+    def scale_of(features: Tensor) -> float:
+        return settings.feature_norm / max(common_norm or float(features.norm(dim=1).mean()), 1e-12)
+
     base = torch.zeros(4, width), torch.zeros(4)
     if settings.shared_lambda is not None:
         everything = pairs.sample(pairs.labels >= 0, settings.max_pairs and 2 * settings.max_pairs)
         features = _features_for_owner([everything], pool5, width)
-        base = ranks.from_first(solve(features, everything.deltas, settings.shared_lambda, settings.feature_norm))
+        base = ranks.from_first(solve(features, everything.deltas, settings.shared_lambda, scale_of))
 
     fitted = []
     for first in track(range(0, class_count, ranks.count()), "Fitting regressors", show=ranks.is_first()):
@@ -109,6 +119,6 @@ def fit_regressors(
         features = _features_for_owner(samples, pool5, width)
         for mine in ranks.share(samples):
             remaining = mine.deltas - features @ base[0].T - base[1]
-            fitted.append(solve(features, remaining, settings.ridge_lambda, settings.feature_norm))
+            fitted.append(solve(features, remaining, settings.ridge_lambda, scale_of))
     weights, biases = zip(*ranks.reunite(fitted), strict=True)
     return torch.stack(weights) + base[0], torch.stack(biases) + base[1]
