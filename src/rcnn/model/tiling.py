@@ -31,6 +31,7 @@ _UNUSUALLY_LARGE = 1.5
 _EDGE = 3  # working pixels: a box that comes this near to a seam is cut by it
 _SAME_OBJECT_IOU = 0.5
 _PROBES = 4
+_MOSAIC_SHARE = 0.125
 
 
 class Pass(NamedTuple):
@@ -149,7 +150,7 @@ class Tiling:
         found = list(map(detect, usual))
         if self._may_be_a_mosaic(size):
             mosaic = self._passes_at(size, self.typical_scale)
-            if self._is_mosaic(usual, found, mosaic, detect):
+            if not self._is_plainly_a_photo(size, usual, found) and self._shows_objects(size, mosaic, detect):
                 usual, found = mosaic, list(map(detect, mosaic))
         return found[0] if len(usual) == 1 else merge(usual, found, size)
 
@@ -159,17 +160,25 @@ class Tiling:
         is_shrunk = self.scale(size) * _UNUSUALLY_LARGE < self.typical_scale
         return is_shrunk and max(size) > _UNUSUALLY_LARGE * self.large_side
 
-    def _is_mosaic(self, usual: list[Pass], found: list[Regions], mosaic: list[Pass], detect: Detect) -> bool:
-        """See whether a large image shows objects of the usual sizes as a photo of one scene, or as a mosaic."""
+    def _is_plainly_a_photo(self, size: Size, passes: list[Pass], found: list[Regions]) -> bool:
+        """Objects of the usual sizes prove a photo only if a mosaic's would be far smaller than any of those."""
         assert self.objects is not None
-        as_photo = [(one, regions) for one, regions in zip(usual, found, strict=True) if not one.min_side]
-        weights, surprises = map(torch.cat, zip(*(self._sizes(*pair) for pair in as_photo), strict=True))
-        is_convincing = weights.sum() > 0.3 * self.objects.per_image
-        if is_convincing and (weights * surprises).sum() > -0.5 * weights.sum():
+        if math.log(self.typical_scale / self.scale(size)) < 3 * max(self.objects.log_deviations):
             return False
-        tiles = [one for one in mosaic if not one.min_side]
-        probes = [tiles[index] for index in np.unique(np.linspace(0, len(tiles) - 1, _PROBES + 2)[1:-1].astype(int))]
-        return self._evidence([(one, detect(one)) for one in probes]) > 2 * self._evidence(as_photo) + 0.05
+        sizes = (self._sizes(one, regions) for one, regions in zip(passes, found, strict=True))
+        weights, surprises = map(torch.cat, zip(*sizes, strict=True))
+        return bool(weights.sum() > 0.3 * self.objects.per_image and weights @ surprises > -0.5 * weights.sum())
+
+    def _shows_objects(self, size: Size, passes: list[Pass], detect: Detect) -> bool:
+        """Count the sure, whole objects of a usual size in a few tiles. The tiles of a photo show only parts."""
+        assert self.objects is not None
+        tiles, counts = [one for one in passes if not one.min_side], []
+        for index in np.unique(np.linspace(0, len(tiles) - 1, _PROBES + 2)[1:-1].astype(int)):
+            one = tiles[index]
+            weights, surprises = self._sizes(one, _whole_objects(one, detect(one), size))
+            counts.append(float(weights @ (-surprises.square() / 2).exp()))
+        usual_count = self.objects.per_image * min(tiles[0].working_side / self.image_size, 1) ** 2
+        return sum(counts) / len(counts) > _MOSAIC_SHARE * usual_count
 
     def _sizes(self, one: Pass, found: Regions) -> tuple[Tensor, Tensor]:
         """Return each detection's weight, and how many deviations its log size is above its class's mean."""
@@ -181,17 +190,12 @@ class Tiling:
         ]
         return found.scores.square(), (sizes.clamp(min=1).log() - means) / deviations
 
-    def _evidence(self, results: Sequence[tuple[Pass, Regions]]) -> float:
-        """Count the sure detections of a usual size in a pass, on average."""
-        pairs = (self._sizes(one, found) for one, found in results)
-        return float(np.mean([float(weights @ (-surprises.square() / 2).exp()) for weights, surprises in pairs]))
-
 
 def merge(passes: Sequence[Pass], found: Sequence[Regions], size: Size) -> Regions:
     """Join the passes' detections, so that an object that several of them saw is there once."""
     merged = found[0][:0]
     for one, regions in zip(passes, found, strict=True):
-        regions = _whole_objects(one, regions.shift(*one.window[:2]), size)
+        regions = _whole_objects(one, regions, size)
         is_near = shared_area(merged.boxes, merged.boxes.new_tensor(one.window)) > 0
         both = Regions.cat([merged[is_near], regions])
         merged = Regions.cat(
@@ -201,7 +205,8 @@ def merge(passes: Sequence[Pass], found: Sequence[Regions], size: Size) -> Regio
 
 
 def _whole_objects(one: Pass, regions: Regions, size: Size) -> Regions:
-    """Keep the regions that no seam cuts, and that are not left to a finer level. The image's own edge is no seam."""
+    """Return, in the image's pixels, the regions of a pass that no seam cuts and that no finer level finds."""
+    regions = regions.shift(*one.window[:2])
     window, boxes = regions.boxes.new_tensor(one.window), regions.boxes
     is_seam = window != window.new_tensor([0, 0, *size])
     margin = _EDGE * (window[2:] - window[:2]).max() / one.working_side
