@@ -10,9 +10,12 @@ from helpers import RCNN, assert_saved_as_scored, metrics, record, train
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.ops import box_iou
 
 from rcnn import Detector, Regions
 from rcnn.cli.launch import compose
+from rcnn.data.formats import open_data
+from rcnn.data.loading import load_dataset
 from rcnn.data.views import image_of
 from rcnn.finetune.muon import orthogonalise
 from rcnn.model.edge_network import Edges
@@ -22,12 +25,17 @@ from rcnn.proposals.base import Example
 AUGMENTATION = replace(compose([]).views, side=64, turns=0.5)
 
 
-def test_the_parts_learn_the_blocks_and_the_refiner_tightens_their_boxes(learned_run, learned_parts, blocks, tmp_path):
+def test_the_parts_learn_the_blocks_and_the_refiner_tightens_their_boxes(learned_run, blocks):
     result = metrics(learned_run)
     assert result["map"] > 0.97 and result["proposal_recall"] == 1 and result["coco"]["ap75"] > 0.95
     assert_saved_as_scored(learned_run, blocks)
-    plain = [word for word in learned_parts if not word.startswith("refine")]
-    assert result["coco"]["ap"] > train(tmp_path / "plain", base=plain)["coco"]["ap"] + 0.05
+    detector, before, after = Detector.load(learned_run), [], []
+    for image in load_dataset(open_data(blocks), ["test"]).splits["test"]:
+        objects = torch.from_numpy(image.boxes)
+        loose = objects + torch.tensor([-3, 2, 3, 4])
+        before += box_iou(objects, loose).amax(dim=1)
+        after += box_iou(objects, detector(image.file, 0, proposals=loose)["boxes"]).amax(dim=1)
+    assert np.mean(before) < 0.75 and np.mean(after) > 0.9
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (8, 2000), (2000, 8), (300, 300)])

@@ -6,7 +6,7 @@ from helpers import assert_saved_as_scored, train
 
 SHARED = "regions=shared image_size=256 finetune.lr=0.003 finetune.steps=80"
 FAST = "experiment=fast backbone.stages=[1] image_size=140 views.count=100 views.side=112 precision=float32"
-SHORT = "proposer_training.steps=100 refiner_training.steps=60 refiner.width=16"
+SHORT = "proposer_training.steps=100 refiner_training.steps=150 refiner.width=16"
 
 
 def test_the_method_finds_the_blocks_and_regression_makes_their_boxes_tight(blocks, learns, tmp_path):
