@@ -43,8 +43,8 @@ ALTERATIONS = {
     "rotated by 10°": lambda image: image.rotate(10, Image.Resampling.BILINEAR),
 }
 QUICK = [
-    *("backbone.crop_size=32", "backbone.stages=[2]", "backbone.head_width=64", "proposals.size=128"),
-    *("proposals.limit=60", "finetune.steps=12", "finetune.warmup=2", "svm.c=0.03", "report.pictures=0"),
+    *("backbone.crop_size=32", "backbone.stages=[2]", "proposals.size=128"),
+    *("proposals.limit=60", "finetune.steps=0", "svm.c=0.03", "report.pictures=0"),
 ]
 
 
@@ -117,8 +117,8 @@ def run_for_map(result: Path, *arguments: object) -> float:
 
 
 @app.command()
-def scores(scenes: int = 60, seeds: int = 3) -> None:
-    """Train briefly on generated scenes, with no copies and with three of each. Score new scenes for the truth."""
+def scores(scenes: int = 200, seeds: int = 3) -> None:
+    """Fit SVMs on generated scenes, with no copies and with three of each. Score new scenes for the truth."""
     rows = []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
