@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class RcnnError(ValueError):
-    """A fault in the input, the settings or the machine. Commands print it with no traceback."""
+    """This is a fault in the input, the settings or the machine. Commands print it with no traceback."""
 
 
 def refuse(problems: Sequence[str], subject: str) -> None:

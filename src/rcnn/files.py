@@ -17,7 +17,7 @@ _UNSAFE_IN_NAMES = {code: f"%{code:02X}" for code in [*range(32), *b'%/\\:*?"<>|
 
 
 def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Files at any depth, in order. Hidden ones, such as macOS's `._` twins, and run folders are passed over."""
+    """Return files at any depth, in order. Hidden ones, such as macOS's `._` twins, and run folders are passed over."""
     found, visited = [], set()
 
     def is_searched(path: Path) -> bool:
@@ -72,5 +72,5 @@ def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Any]], Any]]:
 
 
 def safe_name(text: str) -> str:
-    """`text` as part of a file name on any system. `urllib.parse.unquote` undoes it."""
+    """Return `text` as part of a file name on any system. `urllib.parse.unquote` undoes it."""
     return text.translate(_UNSAFE_IN_NAMES)

@@ -53,7 +53,7 @@ def _obstacle(path: Path) -> str | None:
 
 
 class Outputs:
-    """The files of one command. `check` them all before any work, and write each one inside `writing`.
+    """These are the files of one command. `check` them all before any work, and write each one inside `writing`.
 
     outputs = Outputs("audit")
     outputs.check([path])

@@ -7,7 +7,9 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 Maps = dict[str, Tensor]
-"""An encoder's view of an image. Each map is `[H, W, C]` at a resolution of its own, and covers the whole image.
+"""Maps are an encoder's view of an image.
+
+Each map is `[H, W, C]` at a resolution of its own, and covers the whole image.
 
 "image" is the uint8 image itself, and "pixels" is that image at the encoder's working size. With `regions=shared`,
 "trunk" is the backbone's feature map.

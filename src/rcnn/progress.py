@@ -19,7 +19,10 @@ def track(items: Iterable[T], title: str, total: int | None = None, *, show: boo
 
 
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Results in order. Work stays only a little ahead of the reader, so memory and Ctrl-C are not at its mercy."""
+    """Return results in order.
+
+    Work stays only a little ahead of the reader, so memory and Ctrl-C are not at its mercy.
+    """
     if threads <= 1:
         yield from map(work, items)
         return

@@ -26,7 +26,7 @@ _OUTPUTS = Outputs("detect")
 
 @dataclass
 class Destinations:
-    """The output options of the command."""
+    """These are the output options of the command."""
 
     json: Path | None
     csv: Path | None

@@ -37,7 +37,7 @@ def _detector_at(source: Path, device: str | None) -> "Detector | None":
 
 
 def _with_classes_of(detector: "Detector", dataset: Dataset) -> Dataset:
-    """`dataset` with the detector's other classes added."""
+    """Return `dataset` with the detector's other classes added."""
     known = set(map(class_key, dataset.classes))
     if known and known.isdisjoint(map(class_key, detector.classes)):
         raise RcnnError(f"the detector's classes ({', '.join(detector.classes)}) are none of the data's")

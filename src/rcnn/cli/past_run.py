@@ -9,7 +9,7 @@ from rcnn.data.records import Record
 from rcnn.data.text import read_json
 
 Images = Mapping[str, Sequence[str]]
-"""The digests of a run's image files, by role: train, val and test."""
+"""These are the digests of a run's image files, by role: train, val and test."""
 
 
 @dataclass
@@ -21,19 +21,19 @@ class _SplitIds:
 
 @dataclass(frozen=True)
 class PastRun:
-    """The settings that bear on a run's test figure. The defaults serve where there is no run folder."""
+    """These are the settings that bear on a run's test figure. The defaults serve where there is no run folder."""
 
     folder: Path | None = None
     metric: str = "voc07"
     classes: list[str] | None = None
     check_sizes: bool = True
     split_names: tuple[str | None, str | None, str | None] = (None, None, None)
-    """The splits that the user named for training, validation and testing."""
+    """These are the splits that the user named for training, validation and testing."""
     stored_proposal_limit: int | None = None
 
     @staticmethod
     def of(source: Path) -> "PastRun":
-        """The run that `source` is the folder, the detector file or the results of."""
+        """Return the run that `source` is the folder, the detector file or the results of."""
         folder = source.absolute()
         for name in ("coco.json", "results", "detector.safetensors"):
             folder = folder.parent if folder.name == name and not (folder / "config.yaml").is_file() else folder
@@ -65,7 +65,7 @@ class PastRun:
 
 
 def among(records: Sequence[Record], digests: Sequence[str]) -> list[Record]:
-    """The records that have these digests. Of identical files, only as many are taken as are listed."""
+    """Return the records that have these digests. Of identical files, only as many are taken as are listed."""
     wanted, found = Counter(digests), []
     for record in records:
         if wanted[record.digest] > 0:

@@ -15,7 +15,7 @@ from rcnn.errors import RcnnError
 
 
 class ScoredImages:
-    """Finds a run's own images in a data set, so that they are scored as the run scored them."""
+    """This finds a run's own images in a data set, so that they are scored as the run scored them."""
 
     def __init__(self, reader: Reader, open_reader: Callable[[], Reader], run: PastRun, images: Images) -> None:
         self._reader, self._run = reader, run
@@ -31,7 +31,7 @@ class ScoredImages:
         self.images = images or (run.images_by_id(self._origins, search) if self._origins else {})
 
     def _find_origins(self, reader: Reader) -> dict[str, str]:
-        """The split that each role would come from, were the run repeated on this data."""
+        """Return the split that each role would come from, were the run repeated on this data."""
         try:
             train, val, test = choose_splits(reader, *self._run.split_names)
         except RcnnError:
@@ -39,7 +39,7 @@ class ScoredImages:
         return {"train": train, "val": val or train, "test": test or train}
 
     def _home_of(self, role: str) -> str | None:
-        """A split that holds all the images that had `role` in the run."""
+        """Return a split that holds all the images that had `role` in the run."""
         digests = self.images.get(role)
         if not digests:
             return None
@@ -78,7 +78,7 @@ class ScoredImages:
         return name, self._with_the_runs_classes(replace(dataset, splits={name: records}, notes=notes))
 
     def _count(self, records: list[Record], role: str) -> int:
-        """How many of `records` had `role` in the run."""
+        """Return how many of `records` had `role` in the run."""
         digests = set(self.images.get(role, ()))
         return sum(record.digest in digests for record in records)
 
@@ -93,7 +93,7 @@ class ScoredImages:
         ]
 
     def _with_the_runs_classes(self, dataset: Dataset) -> Dataset:
-        """`dataset` less the objects of the classes that the run's `data.classes` left out."""
+        """Return `dataset` less the objects of the classes that the run's `data.classes` left out."""
         wanted = {class_key(name) for name in self._run.classes or dataset.classes}
         is_wanted = np.array([class_key(name) in wanted for name in dataset.classes], bool)
         if is_wanted.all():

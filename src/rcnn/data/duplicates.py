@@ -34,13 +34,13 @@ class Evidence(StrEnum):
 
 
 class Link(NamedTuple):
-    """Two images that belong on the same side of a split."""
+    """A link joins two images that belong on the same side of a split."""
 
     first: Record
     second: Record
     evidence: Evidence
     similarity: float = 1.0
-    """By look, where that is the evidence."""
+    """The similarity is by look, where that is the evidence."""
 
     @property
     def is_certain(self) -> bool:
@@ -74,7 +74,7 @@ def connected(records: Sequence[Record], links: Iterable[Link]) -> list[tuple[li
 
 
 def sharing(records: Sequence[Record], keys: Iterable[str | None], evidence: Evidence) -> list[Link]:
-    """A link to each record from the first one that has the same key."""
+    """Return a link to each record from the first one that has the same key."""
     firsts: dict[str, Record] = {}
     pairs = ((firsts.setdefault(key, record), record) for record, key in zip(records, keys, strict=True) if key)
     return [Link(first, record, evidence) for first, record in pairs if first is not record]
@@ -92,7 +92,7 @@ def _certain_links(records: Sequence[Record]) -> list[Link]:
 
 
 class _Comparison:
-    """Links by look among one list of records."""
+    """This finds the links by look among one list of records."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.records, self.paths = records, [record.file for record in records]
@@ -114,7 +114,7 @@ class _Comparison:
         return self._beyond_background(self.records, links, most_in_a_scene(len(self.records)))
 
     def _beyond_background(self, records: Sequence[Record], links: list[Link], most: int) -> list[Link]:
-        """The links that a shared background does not explain, in each set of more than `most` look-alikes.
+        """Return the links that a shared background does not explain, in each set of more than `most` look-alikes.
 
         All of a fixed camera's photos look alike. Two of them stay linked only if they are much closer than a
         typical pair is, or if nothing has moved. Successive ones that tend to be closer are a video, and stay linked.
@@ -150,12 +150,12 @@ def _is_named_video(link: Link) -> bool:
 
 
 def find_links(records: Sequence[Record]) -> list[Link]:
-    """Enough links to join each image to its copies, repeated shots and neighbouring frames."""
+    """Return enough links to join each image to its copies, repeated shots and neighbouring frames."""
     return _certain_links(records) + _Comparison(records).links()
 
 
 def links_across(first: Sequence[Record], second: Sequence[Record], links: Sequence[Link]) -> list[Link]:
-    """For each image of `second` that has a near copy in `first`, the best link to it from there."""
+    """Return the best link from `first` to each image of `second` that has a near copy there."""
     earlier, records = set(first), [*first, *second]
     best: dict[Record, Link] = {}
     certain = connected(records, [link for link in links if link.is_certain])
@@ -174,6 +174,6 @@ def links_across(first: Sequence[Record], second: Sequence[Record], links: Seque
 
 
 def find_duplicates(first: Sequence[Record], second: Sequence[Record]) -> list[Duplicate]:
-    """Each image of `second` that is, or nearly is, in `first`, with its closest partner there."""
+    """Return each image of `second` that is, or nearly is, in `first`, with its closest partner there."""
     links = links_across(first, second, find_links([*first, *second]))
     return [Duplicate(link.first.file, link.second.file, str(link.evidence), link.similarity) for link in links]

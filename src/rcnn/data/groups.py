@@ -18,7 +18,7 @@ _LEAST_GAP, _MOST_GAP = 2, 50
 class Group:
     records: list[Record]
     gap: list[Record] = field(default_factory=list)
-    """The frames next to a block of a video. They are not trained on while the block is held out."""
+    """These are the frames next to a block of a video. They are not trained on while the block is held out."""
 
 
 def _neighbours(links: Iterable[Link]) -> dict[Record, list[Record]]:
@@ -30,7 +30,7 @@ def _neighbours(links: Iterable[Link]) -> dict[Record, list[Record]]:
 
 
 def _nearest_outside(block: Sequence[Record], neighbours: Mapping[Record, list[Record]], count: int) -> list[Record]:
-    """The first `count` images that a breadth-first search from `block` reaches."""
+    """Return the first `count` images that a breadth-first search from `block` reaches."""
     seen, queue = set(block), deque(block)
     found: list[Record] = []
     while queue and len(found) < count:
@@ -81,7 +81,10 @@ def find_groups(records: Sequence[Record], links: Sequence[Link]) -> list[Group]
 
 
 def divide(records: Sequence[Record], held: Sequence[Group]) -> tuple[list[Record], list[Record]]:
-    """The records to train on and those of the `held` groups, in their order. The groups' gaps are in neither."""
+    """Return the records to train on and those of the `held` groups, in their order.
+
+    The groups' gaps are in neither.
+    """
     inside = {record for group in held for record in group.records}
     unusable = inside | {record for group in held for record in group.gap}
     return [record for record in records if record not in unusable], [record for record in records if record in inside]

@@ -93,7 +93,7 @@ def check_image(path: Path) -> tuple[tuple[int, int], bool]:
 
 
 def load_image(source: ImageLike) -> np.ndarray:
-    """A uint8 `[H, W, 3]` RGB array.
+    """Return a uint8 `[H, W, 3]` RGB array.
 
     Arrays are `[H, W]` or `[H, W, C]`, and tensors `[C, H, W]`, with 1, 3 or 4 channels. They hold
     uint8, uint16 (see `depth.to_8_bits`), or floats from 0 to 1.
@@ -144,7 +144,7 @@ def _from_array(array: np.ndarray) -> np.ndarray:
 
 
 def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """`image` at (width, height), with no aliasing."""
+    """Return `image` at (width, height), with no aliasing."""
     # Halving is OpenCV's fast case, and leaves a ratio that bilinear sampling handles.
     while image.shape[1] >= 2 * size[0] and image.shape[0] >= 2 * size[1]:
         image = cv2.resize(image, (image.shape[1] // 2, image.shape[0] // 2), interpolation=cv2.INTER_LINEAR)
@@ -154,7 +154,7 @@ def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def shrink(image: np.ndarray, longest_side: int) -> np.ndarray:
-    """`image`, scaled down if a side is longer than `longest_side`."""
+    """Return `image`, scaled down if a side is longer than `longest_side`."""
     height, width = image.shape[:2]
     scale = min(1, longest_side / max(height, width))
     return resize(image, (max(round(width * scale), 1), max(round(height * scale), 1)))

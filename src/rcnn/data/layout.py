@@ -51,7 +51,7 @@ class LayoutReader(Reader):
     """
 
     title: ClassVar[str]
-    """The format's name in messages."""
+    """This is the format's name in messages."""
 
     def __init__(self, root: str | Path) -> None:
         super().__init__(root)

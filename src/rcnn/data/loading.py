@@ -108,7 +108,7 @@ class _Cleaner:
 
 
 def _class_names(reader: Reader, entries: Sequence[Entry], wanted: Sequence[str] | None) -> list[str]:
-    """In the files' own order if they have one, else sorted. The commonest spelling names a class."""
+    """Return the classes in the files' own order, or else sorted. The commonest spelling names a class."""
     counts = Counter(annotation.name.strip() for entry in entries for annotation in entry.annotations)
     spellings = defaultdict(list)
     for name in dict.fromkeys([*map(str.strip, reader.categories), *sorted(counts, key=class_key)]):

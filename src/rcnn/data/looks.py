@@ -39,12 +39,15 @@ def _thumbnail(path: Path) -> np.ndarray:
 
 
 def _orientations(square: np.ndarray) -> list[np.ndarray]:
-    """The eight ways to mirror and turn a square, starting with the square as it is."""
+    """Return the eight ways to mirror and turn a square, starting with the square as it is."""
     return [turned[::down, ::across] for turned in (square, square.T) for down in (1, -1) for across in (1, -1)]
 
 
 def _sketch(thumbnail: np.ndarray) -> np.ndarray:
-    """`[8, 64]`: the lowest frequencies of each orientation. The rim, which cropping changes most, counts least."""
+    """Return the `[8, 64]` lowest frequencies of each orientation.
+
+    The rim, which cropping changes most, counts least.
+    """
     order = np.arange(_FREQUENCIES)
     spectrum = cv2.dct((thumbnail - np.average(thumbnail, weights=_WINDOW)) * _WINDOW)[:_FREQUENCIES, :_FREQUENCIES]
     spectrum *= np.hypot(order[:, None], order) ** 0.5  # or sky over ground would outweigh all else
@@ -55,14 +58,17 @@ def _sketch(thumbnail: np.ndarray) -> np.ndarray:
 
 
 def _edges(thumbnail: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """`[2, side, side]` brightness gradients. Unlike pixels, they differ between photos that only share a layout."""
+    """Return `[2, side, side]` brightness gradients.
+
+    Unlike pixels, they differ between photos that only share a layout.
+    """
     gradients = np.array(cv2.spatialGradient(thumbnail), np.float32) * inside
     typical = np.abs(gradients).sum() / (2 * max(int(inside.sum()), 1))
     return np.tanh(gradients / np.float32(2 * typical + 1))  # so that one strong edge is not everything
 
 
 def _agreement(fixed: np.ndarray, moved: np.ndarray, warp: np.ndarray) -> float:
-    """The correlation of two thumbnails' edges, where they overlap once the second is warped."""
+    """Return the correlation of two thumbnails' edges, where they overlap once the second is warped."""
     size, inverse = (_SIDE, _SIDE), cv2.WARP_INVERSE_MAP
     inside = cv2.warpAffine(_INTERIOR, warp, size, flags=cv2.INTER_NEAREST | inverse) * _INTERIOR
     warped = cv2.warpAffine(moved, warp, size, flags=cv2.INTER_CUBIC | inverse, borderMode=cv2.BORDER_REPLICATE)
@@ -71,7 +77,7 @@ def _agreement(fixed: np.ndarray, moved: np.ndarray, warp: np.ndarray) -> float:
 
 
 def _aligned(fixed: np.ndarray, moved: np.ndarray, start: np.ndarray, halvings: int) -> np.ndarray:
-    """The affine warp that lays `moved` over `fixed`, or `start` if no mild one near it does."""
+    """Return the affine warp that lays `moved` over `fixed`, or `start` if no mild one near it does."""
     for _ in range(halvings):
         fixed, moved = cv2.pyrDown(fixed), cv2.pyrDown(moved)
     scale = np.array([1, 1, 2**halvings], np.float32)
@@ -86,14 +92,14 @@ def _aligned(fixed: np.ndarray, moved: np.ndarray, start: np.ndarray, halvings: 
 
 
 def _shift(fixed: np.ndarray, moved: np.ndarray) -> np.ndarray:
-    """The warp of a camera that has panned, if that is plainly what happened, and otherwise no warp."""
+    """Return the warp of a camera that has panned, if that is plainly what happened, and otherwise no warp."""
     (x, y), peak = cv2.phaseCorrelate(fixed.astype(np.float32), moved.astype(np.float32), _WINDOW.astype(np.float32))
     is_plain = peak > 0.3 and max(abs(x), abs(y)) <= _MAX_MOVE * _SIDE
     return np.array([[1, 0, x], [0, 1, y]], np.float32) if is_plain else _NO_WARP
 
 
 def _similarity(fixed: np.ndarray, moved: np.ndarray) -> float:
-    """The best agreement of two thumbnails. Each finer alignment is tried only if it could matter."""
+    """Return the best agreement of two thumbnails. Each finer alignment is tried only if it could matter."""
     best = _agreement(fixed, moved, _NO_WARP)
     if best < 0.99:
         warp = _aligned(fixed, moved, _shift(fixed, moved), halvings=1)
@@ -104,7 +110,7 @@ def _similarity(fixed: np.ndarray, moved: np.ndarray) -> float:
 
 
 class Looks:
-    """The looks of a list of images, which are named by their positions in it."""
+    """These are the looks of a list of images, which are named by their positions in it."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         thumbnails = map_in_threads(_thumbnail, paths, min(os.cpu_count() or 1, 8))
@@ -116,7 +122,10 @@ class Looks:
         return _similarity(*self._same_way_up(first, second))
 
     def greatest_change(self, first: int, second: int) -> float:
-        """How much the edges differ in the small patch where they differ most. One moved object makes this large."""
+        """Return how much the edges differ in the small patch where they differ most.
+
+        One moved object makes this large.
+        """
         ours, theirs = (_edges(thumbnail, _INTERIOR) for thumbnail in self._same_way_up(first, second))
         return round(float(cv2.blur(np.square(ours - theirs).mean(axis=0), (_PATCH, _PATCH)).max()), 3)
 
@@ -127,7 +136,7 @@ class Looks:
         return self._thumbnails[first], _orientations(self._thumbnails[second])[orientation].copy()
 
     def candidates(self) -> set[tuple[int, int]]:
-        """Pairs whose sketches are alike, a few for each image, with the lower position first."""
+        """Return pairs whose sketches are alike, a few for each image, with the lower position first."""
         found: list[list[tuple[float, int]]] = [[] for _ in self._sketches]
         for seed in range(_ROUNDS if len(found) > _BUCKET else 1):
             for bucket in self._buckets(np.arange(len(found)), np.random.RandomState(seed)):
@@ -147,7 +156,7 @@ class Looks:
             yield from self._buckets(half, random)
 
     def _nearest(self, bucket: np.ndarray) -> Iterator[tuple[int, int, float]]:
-        """Each image with those in the bucket that are most like it, and the product of their sketches."""
+        """Return each image with those in the bucket that are most like it, and the product of their sketches."""
         sketches = np.ascontiguousarray(self._sketches[bucket].transpose(1, 0, 2), np.float32)
         for start in range(0, len(bucket), _CHUNK):
             products = (sketches[0, start : start + _CHUNK] @ sketches.transpose(0, 2, 1)).max(axis=0)

@@ -21,7 +21,7 @@ def _stem(path: Path) -> str:
 
 
 def originals(paths: Sequence[Path]) -> list[str | None]:
-    """For each path, a key that it shares with those whose names say that they are copies of the same photo.
+    """Return for each path a key that it shares with those whose names say that they are copies of the same photo.
 
     `a_jpg.rf.1f.jpg` is a copy of `a` in any folder. `a_flip.jpg` is a copy only of an `a` that lies beside it.
     """
@@ -39,13 +39,15 @@ def originals(paths: Sequence[Path]) -> list[str | None]:
 
 
 def series(path: Path) -> tuple[Path, str, str] | None:
-    """What a numbered file shares with the others of its series: the folder, and the text around the last number."""
+    """Return what a numbered file shares with the others of its series: the folder, and the text around the last
+    number.
+    """
     parts = _NUMBERED.fullmatch(_stem(path))
     return (path.parent, parts[1], parts[3]) if parts else None
 
 
 def successive(paths: Sequence[Path]) -> list[tuple[int, int]]:
-    """The positions of each numbered file and of the next one in its series, in the order of their numbers."""
+    """Return the positions of each numbered file and of the next one in its series, in the order of their numbers."""
     members = defaultdict(list)
     for position, path in enumerate(paths):
         if parts := _NUMBERED.fullmatch(_stem(path)):
@@ -54,12 +56,12 @@ def successive(paths: Sequence[Path]) -> list[tuple[int, int]]:
 
 
 def is_video_frame(path: Path) -> bool:
-    """Whether the name is one that Roboflow gives to a video's frames, such as `clip_mp4-12_jpg.rf.1f.jpg`."""
+    """Return whether the name is one that Roboflow gives to a video's frames, such as `clip_mp4-12_jpg.rf.1f.jpg`."""
     return bool(_ROBOFLOW_FRAME.search(_stem(path)))
 
 
 def matches(pattern: str, paths: Sequence[Path], root: Path) -> list[str | None]:
-    """What `pattern` finds in each path below `root`: the text in its parentheses, or else the whole match."""
+    """Return what `pattern` finds in each path below `root`: the text in its parentheses, or else the whole match."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:

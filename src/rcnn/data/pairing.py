@@ -28,7 +28,7 @@ class Sample:
     folders: tuple[str, ...] = ()
     """The names that it is filed under, outermost first. They may be splits."""
     fault: str = ""
-    """Why it cannot be read. That is a problem only if its split is used."""
+    """This is why it cannot be read. That is a problem only if its split is used."""
 
     @property
     def file(self) -> Path | None:

@@ -12,14 +12,14 @@ from rcnn.data.inventory import ARCHIVE_SUFFIXES, Inventory
 from rcnn.errors import RcnnError
 
 WHOLE_SET = "all"
-"""The split name of a data set that has no splits."""
+"""This is the split name of a data set that has no splits."""
 UNLISTED = "are in none of the splits in use"
 
 
 class Annotation(NamedTuple):
     name: str
     box: Sequence[float]
-    """0-based xyxy, not yet ordered or clipped."""
+    """The box is 0-based xyxy, and is not yet ordered or clipped."""
     difficult: bool = False
     crowd: bool = False
     area: float | None = None
@@ -27,18 +27,18 @@ class Annotation(NamedTuple):
 
 @dataclass
 class Entry:
-    """What the annotation files say about one image."""
+    """An entry is what the annotation files say about one image."""
 
     id: str | int
     image: Path | None
     origin: str
-    """Where it is said, for messages."""
+    """This is where it is said, for messages."""
     annotations: list[Annotation] = field(default_factory=list)
     stated_size: tuple[int, int] | None = None
     in_fractions: bool = False
     photo_id: str | None = None
     remarks: list[str] = field(default_factory=list)
-    """What the summary should count, once for each time. Each follows a number, as in "shapes are left out"."""
+    """This is what the summary should count, once for each time. Each follows a number, as in "shapes are left out"."""
 
 
 def data_path(root: str | Path) -> Path:
@@ -61,7 +61,7 @@ class Reader(ABC):
         self.categories: dict[str, int | str] = {}
         """The class names that the files declare, in their order, with their ids."""
         self.left_out: dict[Path, str] = {}
-        """The files that the last `load_dataset` did not use, each with the reason."""
+        """These are the files that the last `load_dataset` did not use, each with the reason."""
 
     @abstractmethod
     def split_names(self) -> list[str]: ...

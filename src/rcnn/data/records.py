@@ -9,27 +9,27 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """An image and its N objects. Boxes are float32 xyxy, 0-based, in the pixels of the upright image."""
+    """A record is an image and its N objects. Boxes are float32 xyxy, 0-based, in the pixels of the upright image."""
 
     id: str | int
-    """The file's stem, or the id that a COCO file gives it."""
+    """This is the file's stem, or the id that a COCO file gives it."""
     path: Path | None
-    """None where only the annotations were read."""
+    """The path is None where only the annotations were read."""
     size: tuple[int, int]
     boxes: np.ndarray
     labels: np.ndarray
     difficult: np.ndarray
     crowd: np.ndarray
     areas: np.ndarray
-    """For COCO's size ranges: the mask's area where the file has it, else the box's."""
+    """COCO's size ranges use the mask's area where the file has it, else the box's."""
     digest: str = ""
-    """A hash of the image file."""
+    """This is a hash of the image file."""
     photo_id: str | None = None
-    """The photo's id at its source, such as Flickr."""
+    """This is the photo's id at its source, such as Flickr."""
 
     @property
     def ignored(self) -> np.ndarray:
-        """Objects that count neither way."""
+        """Return objects that count neither way."""
         return self.difficult | self.crowd
 
     @property
@@ -43,17 +43,17 @@ class Dataset:
     classes: list[str]
     splits: dict[str, list[Record]]
     category_ids: list[int | str]
-    """Each class's id in COCO files."""
+    """This is each class's id in COCO files."""
     notes: list[str] = field(default_factory=list)
     """What was repaired, left out or is worth knowing."""
     origins: dict[str, str] = field(default_factory=dict)
-    """Where each split came from, once they have been renamed for training."""
+    """This is where each split came from, once they have been renamed for training."""
     leaks: list[dict[str, str]] = field(default_factory=list)
-    """The images that are, or nearly are, in an earlier split too. Each has its `image` and `split`, the
+    """These are the images that are, or nearly are, in an earlier split too. Each has its `image` and `split`, the
     `other_image` and `other_split`, and the `evidence`."""
 
     def object_counts(self, split: str) -> np.ndarray:
-        """Objects per class, less the ignored ones."""
+        """Count each class's objects, less the ignored ones."""
         labels = [record.labels[~record.ignored] for record in self.splits[split]]
         return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))
 

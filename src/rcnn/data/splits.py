@@ -48,7 +48,7 @@ class Splits:
 
 
 def _place(record: Record, seed: int) -> int:
-    """A shuffled order by a hash of the name, so that a new image does not move the others to another split."""
+    """Shuffle by a hash of the name, so that a new image does not move the others to another split."""
     return xxhash.xxh3_64_intdigest(record.file.stem.encode(), seed)
 
 
@@ -64,7 +64,9 @@ def _images_per_class(records: Iterable[Record]) -> Counter[int]:
 def hold_out(
     records: list[Record], groups: Sequence[Group], fraction: float, seed: int
 ) -> tuple[list[Record], list[Record]]:
-    """The rest, and whole groups that make up about `fraction` of `records`. A class's last image stays in the rest.
+    """Return the rest, and whole groups that make up about `fraction` of `records`.
+
+    A class's last image stays in the rest.
 
     The groups may hold other images too, which are passed over. If no group can be spared, the second list is empty.
     """
@@ -91,7 +93,7 @@ def hold_out(
 
 
 def _user_links(records: Sequence[Record], pattern: str, root: Path) -> tuple[list[Link], list[str]]:
-    """The links that `data.group` asks for, and a note on any images that it does not match."""
+    """Return the links that `data.group` asks for, and a note on any images that it does not match."""
     keys = names.matches(pattern, [record.file for record in records], root if root.is_dir() else root.parent)
     missed = [record.file.name for record, key in zip(records, keys, strict=True) if not key]
     notes = [f"data.group does not match {len(missed)} images: {some(missed)}"] if missed else []
@@ -145,7 +147,7 @@ def _class_notes(dataset: Dataset) -> list[str]:
 def _complete(
     given: dict[str, list[Record]], links: Sequence[Link], splits: Splits
 ) -> tuple[dict[str, list[Record]], list[str]]:
-    """All three roles, with those that are not `given` held out of the training images, and notes on that."""
+    """Return all three roles, with those that are not `given` held out of the training images, and notes on that."""
     roles, seed = dict(given), splits.split_seed
     groups = find_groups(given["train"], links)
 
@@ -174,7 +176,7 @@ def _complete(
 
 
 def load_splits(reader: Reader, splits: Splits, *, strict: bool = True) -> Dataset:
-    """The data set with the splits "train", "val" and "test".
+    """Return the data set with the splits "train", "val" and "test".
 
     With `strict` off, faults stay in `reader.problems`, and a set that is too small to divide stays in "train".
     """

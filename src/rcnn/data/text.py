@@ -12,9 +12,9 @@ from rcnn.errors import RcnnError
 T = TypeVar("T")
 
 MAX_LABEL_BYTES = 16 << 20
-"""For a file about one image, a list of images or a YAML file."""
+"""This limit is for a file about one image, a list of images or a YAML file."""
 MAX_TABLE_BYTES = 512 << 20
-"""For a file that holds the boxes of a whole split."""
+"""This limit is for a file that holds the boxes of a whole split."""
 
 
 def read_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> bytes:
@@ -43,13 +43,13 @@ def read_start(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers."""
+    """Return the lines that are not blank, stripped, with their numbers."""
     lines = enumerate(map(str.strip, read_text(path).splitlines()), start=1)
     return [(number, line) for number, line in lines if line]
 
 
 def read_xml(path: Path, limit: int = MAX_LABEL_BYTES) -> Any:
-    """The root element. lxml refuses external entities, entity bombs and nesting deeper than 256."""
+    """Return the root element. lxml refuses external entities, entity bombs and nesting deeper than 256."""
     try:
         return etree.fromstring(read_bytes(path, limit).lstrip(), etree.XMLParser(remove_comments=True))
     except etree.XMLSyntaxError as error:

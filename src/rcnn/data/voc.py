@@ -103,7 +103,7 @@ class VocReader(PerImageReader):
 
 
 def voc_xml(filename: str, size: tuple[int, int], annotations: Iterable[Annotation]) -> bytes:
-    """An annotation file, in whole pixels."""
+    """Return an annotation file, in whole pixels."""
 
     def add(parent: Any, **children: object) -> None:
         for tag, value in children.items():

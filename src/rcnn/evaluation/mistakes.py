@@ -23,7 +23,7 @@ def _tally(
 def false_positives(
     judged: Judged, objects: Objects, classes: Sequence[str], similar: Sequence[Sequence[str]]
 ) -> dict[str, dict[str, int]]:
-    """Per class and kind, among a class's N best detections, where N is its number of objects."""
+    """Count false positives by class and kind, among a class's N best detections, where N is its number of objects."""
     labels = judged.results.labels
     place_in_class = np.arange(len(labels)) - labels.searchsorted(labels)
     counts = np.bincount(objects.labels[~objects.ignored], minlength=len(classes))
@@ -49,7 +49,7 @@ def misses(
     thresholds: np.ndarray,
     proposal_overlaps: np.ndarray,
 ) -> dict[str, dict[str, int]]:
-    """Per class and cause, the objects that no displayed detection finds.
+    """Count, by class and cause, the objects that no displayed detection finds.
 
     `proposal_overlaps` is the best IoU with a proposal of each object that counts. A proposed object is
     badly placed if a displayed, wrong detection of its class overlaps it; otherwise it scored too low.

@@ -15,11 +15,11 @@ BOX_COUNTS = (10, 30, 100, 300, 1000, 2000, 10_000)
 
 @dataclass(frozen=True)
 class Coverage:
-    """A row for each object that counts, in the order of the records."""
+    """A coverage has a row for each object that counts, in the order of the records."""
 
     labels: np.ndarray
     overlaps: np.ndarray
-    """The object's best IoU with the first n proposals, for each n of BOX_COUNTS, and with all of them."""
+    """This is the object's best IoU with the first n proposals, for each n of BOX_COUNTS, and with all of them."""
 
     @staticmethod
     def of(records: Sequence[Record], proposals: Sequence[Tensor]) -> "Coverage":
@@ -34,10 +34,10 @@ class Coverage:
         return self.overlaps[:, BOX_COUNTS.index(count) if count else -1]
 
     def recall(self, count: int | None = None, label: int | None = None) -> float:
-        """The share of objects that have a proposal at IoU ≥ 0.5."""
+        """Return the share of objects that have a proposal at IoU ≥ 0.5."""
         best = self.best(count)
         return float(((best if label is None else best[self.labels == label]) >= 0.5).mean())
 
     def mabo(self, count: int | None = None) -> float:
-        """Each object's best IoU, averaged per class and then over classes."""
+        """Return each object's best IoU, averaged per class and then over classes."""
         return float(np.mean([self.best(count)[self.labels == label].mean() for label in np.unique(self.labels)]))

@@ -38,7 +38,7 @@ def _comp4_id(record: Record) -> str:
 
 
 def comp4_files(folder: Path, split: str, classes: Sequence[str]) -> list[Path]:
-    """The files that `write_comp4` writes, one for each class."""
+    """Return the files that `write_comp4` writes, one for each class."""
     return [folder / f"comp4_det_{safe_name(split)}_{safe_name(name)}.txt" for name in classes]
 
 

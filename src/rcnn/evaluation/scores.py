@@ -20,7 +20,7 @@ class Scores:
     ap: dict[str, float]
     """Every class that has objects in the split is here. One that is never detected has an AP of 0."""
     curves: dict[str, Curve]
-    """At IoU 0.5."""
+    """The curves are at IoU 0.5."""
     coco: dict[str, float | None]
     """These are COCO's twelve figures, whatever the metric. One is None if no object has its size."""
 
@@ -45,7 +45,7 @@ def score(results: Results, records: Sequence[Record], classes: Sequence[str], m
 
 
 def bootstrap_map(results: Results, records: Sequence[Record], class_count: int, metric: str) -> list[float]:
-    """VOC mAP on 200 resamplings of the images. Runs on one split share the resamplings, so they pair up."""
+    """Return VOC mAP on 200 resamplings of the images. Runs on one split share the resamplings, so they pair up."""
     objects = Objects.of(records)
     judged = judge(results, objects, class_count)
     bounds = judged.results.labels.searchsorted(np.arange(1, class_count))

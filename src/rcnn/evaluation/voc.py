@@ -10,7 +10,7 @@ from rcnn.data.records import Record
 
 
 class Results(NamedTuple):
-    """Detections on a whole split, a row each. `images` indexes its records."""
+    """Results are the detections on a whole split, a row each. `images` indexes its records."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -22,13 +22,13 @@ class Results(NamedTuple):
 
     @staticmethod
     def of(per_image: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> "Results":
-        """From each image's labels, scores and boxes."""
+        """Join each image's labels, scores and boxes."""
         images = np.repeat(np.arange(len(per_image)), [len(labels) for labels, _, _ in per_image])
         return Results(images, *map(np.concatenate, zip(*per_image, strict=True)))
 
 
 class Objects(NamedTuple):
-    """The ground truth of a whole split, a row each."""
+    """Objects are the ground truth of a whole split, a row each."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -65,7 +65,7 @@ def overlap_of(boxes: np.ndarray, objects: np.ndarray, *, cover: bool | np.ndarr
 def best_overlaps(
     keys: np.ndarray, boxes: np.ndarray, object_keys: np.ndarray, objects: np.ndarray, *, cover: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each box's highest IoU with the objects that have its key, and that object's index (or 0 and −1).
+    """Return each box's highest IoU with the objects that have its key, and that object's index (or 0 and −1).
 
     With `cover`, the overlap is the part of the box that lies inside the object.
     """
@@ -78,12 +78,12 @@ def best_overlaps(
 
 
 class Judged(NamedTuple):
-    """Detections by class and then by falling score, less those that count neither way."""
+    """These are detections by class and then by falling score, less those that count neither way."""
 
     results: Results
     correct: np.ndarray
     overlap: np.ndarray
-    """IoU with the best object of the detection's class."""
+    """This is the IoU with the best object of the detection's class."""
     matched: np.ndarray
 
 
@@ -108,7 +108,7 @@ def judge(results: Results, objects: Objects, class_count: int, iou: float = 0.5
 
 @dataclass(frozen=True)
 class Curve:
-    """Precision and recall after each of a class's detections."""
+    """A curve has the precision and recall after each of a class's detections."""
 
     precision: np.ndarray
     recall: np.ndarray
@@ -119,7 +119,7 @@ class Curve:
         return Curve(found / np.arange(1, len(found) + 1), found / object_count)
 
     def precision_at(self, recalls: np.ndarray) -> np.ndarray:
-        """The best precision at each recall or beyond."""
+        """Return the best precision at each recall or beyond."""
         envelope = np.maximum.accumulate(np.append(self.precision, 0)[::-1])[::-1]
         return envelope[self.recall.searchsorted(recalls)]
 
@@ -131,7 +131,7 @@ class Curve:
 
 
 def curves(judged: Judged, objects: Objects, class_count: int) -> dict[int, Curve]:
-    """By label. A class with no objects has no curve."""
+    """Return the curves by label. A class with no objects has no curve."""
     counts = np.bincount(objects.labels[~objects.ignored], minlength=class_count)
     per_class = np.split(judged.correct, judged.results.labels.searchsorted(np.arange(1, class_count)))
     return {int(label): Curve.of(per_class[label], counts[label]) for label in counts.nonzero()[0]}

@@ -24,7 +24,10 @@ def _rounded(weight: Tensor) -> Tensor:
 
 
 def attention_by_head(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Of `[N, heads, tokens, width]` tensors. Without AMX, torch's fused kernel is as slow as in float32."""
+    """Compute attention of `[N, heads, tokens, width]` tensors.
+
+    Without AMX, torch's fused kernel is as slow as in float32.
+    """
     keys = keys - keys.mean(dim=2, keepdim=True)  # the softmax is the same, and smaller logits lose less to rounding
     heads = zip(*(part.flatten(0, 1) for part in (queries * queries.shape[3] ** -0.5, keys, values)), strict=True)
     rows = [(some @ k.T).softmax(dim=1) @ v for q, k, v in heads for some in q.split(_QUERIES)]

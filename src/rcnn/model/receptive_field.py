@@ -8,7 +8,7 @@ from torch import nn
 
 @torch.no_grad()
 def receptive_field(trunk: nn.Module, side: int, row: int, column: int) -> tuple[int, int, int, int]:
-    """The xyxy box in a `side` × `side` input on which that cell of the trunk's map depends.
+    """Return the xyxy box in a `side` × `side` input on which that cell of the trunk's map depends.
 
     A NaN spreads to every output that reads it, whatever the weights and through any kind of layer. So each
     edge of the box is where a growing band of NaNs first reaches the cell.

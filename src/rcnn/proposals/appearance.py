@@ -37,7 +37,7 @@ COLOUR_SPACES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def smooth_planes(image: np.ndarray, sigma: float) -> np.ndarray:
-    """A uint8 `[H, W, 3]` image as blurred float32 planes, `[3, H, W]`."""
+    """Return a uint8 `[H, W, 3]` image as blurred float32 planes, `[3, H, W]`."""
     planes = np.empty((3, *image.shape[:2]), np.float32)
     kernel = cv2.getGaussianKernel(2 * int(np.ceil(2.5 * sigma)) + 1, sigma, cv2.CV_32F)
     for plane, channel in zip(planes, cv2.split(image), strict=True):
@@ -47,7 +47,7 @@ def smooth_planes(image: np.ndarray, sigma: float) -> np.ndarray:
 
 @njit(cache=True, nogil=True, fastmath=True)
 def pixel_bins(planes: np.ndarray) -> np.ndarray:
-    """`[h, w, 15]`: per sampled pixel and channel, its colour bin and four texture bins.
+    """Return, as `[h, w, 15]`, each sampled pixel's and channel's colour bin and four texture bins.
 
     Of two opposite directions only one has a positive derivative, so four bins describe all eight.
     """
@@ -75,7 +75,7 @@ def pixel_bins(planes: np.ndarray) -> np.ndarray:
 
 @njit(cache=True, nogil=True, fastmath=True)
 def region_histograms(labels: np.ndarray, count: int, bins: np.ndarray) -> np.ndarray:
-    """`[count, 315]`: each region's colour histogram, then its texture histogram; each sums to 1."""
+    """Return, as `[count, 315]`, each region's colour histogram, then its texture histogram; each sums to 1."""
     histograms = np.zeros((count, HISTOGRAM_LENGTH), np.float32)
     for row in range(bins.shape[0]):
         for column in range(bins.shape[1]):

@@ -10,7 +10,7 @@ from rcnn.proposals.appearance import COLOUR_LENGTH
 
 @njit(cache=True, nogil=True)
 def region_layout(labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each region's xyxy box and pixel count, and the `[P, 2]` pairs of regions that touch."""
+    """Return each region's xyxy box and pixel count, and the `[P, 2]` pairs of regions that touch."""
     height, width = labels.shape
     boxes = np.zeros((count, 4), np.int32)
     boxes[:, 0], boxes[:, 1] = width, height
@@ -71,7 +71,7 @@ def _similarity(
 def group(
     boxes: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, histograms: np.ndarray, cues: np.ndarray
 ) -> np.ndarray:
-    """The boxes of all 2n − 1 regions in the order that they formed: the whole image is last.
+    """Return the boxes of all 2n − 1 regions in the order that they formed: the whole image is last.
 
     `cues` says which of colour, texture, size and fill count towards similarity.
     """

@@ -15,7 +15,7 @@ def rank(hierarchies: Sequence[np.ndarray]) -> np.ndarray:
 
 @njit(cache=True, nogil=True, fastmath=True)
 def distinct(boxes: np.ndarray, duplicate_iou: float, limit: int) -> np.ndarray:
-    """The first `limit` boxes that have IoU < `duplicate_iou` with every box kept before them."""
+    """Return the first `limit` boxes that have IoU < `duplicate_iou` with every box kept before them."""
     kept = np.empty((4, len(boxes)), np.float32)
     left, top, right, bottom = kept[0], kept[1], kept[2], kept[3]
     threshold, zero = np.float32(duplicate_iou), np.float32(0)

@@ -15,7 +15,7 @@ _WEIGHT_COUNT = 443 * STEPS_PER_LEVEL  # the longest colour distance is 255·√
 
 @njit(cache=True, nogil=True, fastmath=True)
 def _distances(planes: np.ndarray, offset: int) -> np.ndarray:
-    """Rounded colour distance from each pixel of `[3, H·W]` to the one `offset` further on."""
+    """Return the rounded colour distance from each pixel of `[3, H·W]` to the one `offset` further on."""
     count = planes.shape[1] - offset
     a, b, c = planes[0], planes[1], planes[2]
     next_a, next_b, next_c = a[offset:], b[offset:], c[offset:]
@@ -28,7 +28,7 @@ def _distances(planes: np.ndarray, offset: int) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def sorted_edges(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The edges of a `[3, H, W]` float image by rising weight, and where each weight's run ends.
+    """Return the edges of a `[3, H, W]` float image by rising weight, and where each weight's run ends.
 
     Edge 2p joins pixel p to its right neighbour; edge 2p + 1 joins it to the one below.
     """
@@ -77,7 +77,7 @@ def _join(parent: np.ndarray, sizes: np.ndarray, a: Index, b: Index) -> Index:
 
 @njit(cache=True, nogil=True, error_model="numpy")
 def segment(edges: np.ndarray, ends: np.ndarray, height: int, width: int, k: int) -> tuple[np.ndarray, int]:
-    """`[H, W]` region labels at scale `k`, and their number. Regions under `k` pixels join a neighbour."""
+    """Return `[H, W]` region labels at scale `k`, and their number. Regions under `k` pixels join a neighbour."""
     parent = np.arange(height * width, dtype=np.uint32)
     sizes = np.ones(height * width, np.uint32)
     scale = np.float32(k * STEPS_PER_LEVEL)

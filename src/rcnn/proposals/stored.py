@@ -46,7 +46,10 @@ class ProposalsFile:
 
 
 class StoredProposals:
-    """The boxes that a file has for some images. An image takes the key that matches most of the end of its path."""
+    """These are the boxes that a file has for some images.
+
+    An image takes the key that matches most of the end of its path.
+    """
 
     def __init__(self, file: ProposalsFile, images: Sequence[Path]) -> None:
         self.path = Path(file.path).expanduser()

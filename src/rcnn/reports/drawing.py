@@ -29,7 +29,7 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def caption(canvas: ImageDraw.ImageDraw, text: str, x: float, y: float, size: int, colour: tuple[int, ...]) -> None:
-    """Black text on a coloured tab above (x, y), moved as needed to stay in the picture."""
+    """Draw black text on a coloured tab above (x, y), moved as needed to stay in the picture."""
     width, height = canvas.textlength(text, font(size)) + 4, size + 4
     x, y = max(min(x, canvas.im.size[0] - width), 0), max(y - height, 0)
     canvas.rectangle((x, y, x + width, y + height), colour)
@@ -44,7 +44,7 @@ def draw(
     truth: np.ndarray | None = None,
     longest_side: int | None = None,
 ) -> Image.Image:
-    """Each detection with its class and probability, over any `truth` boxes in thin white."""
+    """Draw each detection with its class and probability, over any `truth` boxes in thin white."""
     height, width = image.shape[:2]
     side = longest_side or max(height, width, _MIN_SIDE)
     scale = side / max(height, width)

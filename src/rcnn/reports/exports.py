@@ -26,7 +26,7 @@ from rcnn.reports import drawing
 class Found(NamedTuple):
     path: Path
     name: Path
-    """A relative path with no extension, which no other input has."""
+    """This is a relative path with no extension, which no other input has."""
     image_id: int | str
     pixels: np.ndarray
     detections: Detections
@@ -51,7 +51,7 @@ _CSV_HEADER = ["image", "class", "score", "x1", "y1", "x2", "y2"]
 
 
 def distinct_names(paths: Sequence[Path]) -> list[Path]:
-    """The stem where it is unique. Else the path below the inputs' common folder, then with its extension."""
+    """Name each file by its stem or, where that is shared, by its path below the common folder or its extension."""
     paths = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (resolve() would follow links)
     common = os.path.commonpath([path.parent for path in paths])
     names = [Path(path.stem) for path in paths]

@@ -70,7 +70,7 @@ def mining(rounds: Sequence[MiningRound]) -> Figure:
 
 
 def bars(labels: Sequence[str], series: Mapping[str, Sequence[float]], unit: str, width: float = 5) -> Figure:
-    """A group of horizontal bars for each label."""
+    """Draw a group of horizontal bars for each label."""
     figure, axes = _axes(unit, "", 1.3 + 0.22 * len(labels) * len(series), width)
     thickness = 0.8 / len(series)
     for index, (name, values) in enumerate(series.items()):
