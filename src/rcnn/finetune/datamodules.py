@@ -124,8 +124,8 @@ class RegionDataModule(StepDataModule):
         """Sample each image's boxes. `mirrored` has a value for every box."""
         encoder, counts = self.sources.encoder, list(map(len, boxes))
         sizes = torch.from_numpy(np.repeat([record.size for record in records], counts, axis=0))
-        windows = encoder.encoding.warp(torch.cat(boxes), sizes).mirror(mirrored).split(counts)
-        return {"samples": torch.cat(list(map(encoder.sample, map(self.sources.source, records), windows)))}
+        windows = encoder.encoding.warp(torch.cat(boxes), sizes).mirror(mirrored)
+        return {"samples": encoder.sample_batch(list(map(self.sources.source, records)), windows, counts)}
 
 
 class WholeImageDataModule(RegionDataModule):

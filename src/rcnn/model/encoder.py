@@ -7,6 +7,7 @@ Windows are sampled from one of the encoder's maps, which is called the source: 
 trunk's map in the second. A backbone with a neck then narrows pool5's channels.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -21,7 +22,7 @@ from rcnn.model.backbone import Architecture, Backbone, flatten
 from rcnn.model.bfloat16 import FrozenBfloat16
 from rcnn.model.int8 import Int8Trunk
 from rcnn.model.packing import pack, unpack
-from rcnn.model.sampling import Mean, resize, sample_map, sample_pixels
+from rcnn.model.sampling import Mean, interpolate, normalise, resize, sample_map, sample_pixels
 from rcnn.model.warp import Warp, Windows
 from rcnn.model.zoo import blank_backbone
 from rcnn.parts import Maps, Part
@@ -82,6 +83,10 @@ class Encoder(Part):
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
         """Return the `[N, C, S, S]` content of the windows, on the source's device."""
         raise NotImplementedError
+
+    def sample_batch(self, sources: Sequence[Tensor], windows: Windows, counts: Sequence[int]) -> Tensor:
+        """Sample several images, of which each has so many of the windows."""
+        return torch.cat(list(map(self.sample, sources, windows.split(counts))))
 
     def pool5(self, samples: Tensor) -> Tensor:
         """Return the flattened float32 pool5 of samples."""
@@ -150,6 +155,12 @@ class CropEncoder(Encoder):
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
         return sample_pixels(source, windows, self.crop_size, self.encoding.mean, self.std)
+
+    def sample_batch(self, sources: Sequence[Tensor], windows: Windows, counts: Sequence[int]) -> Tensor:
+        """An image has only a few of a batch's crops, so they are normalised all at once."""
+        pairs = zip(sources, windows.extent.split(list(counts)), strict=True)
+        crops = torch.cat([interpolate(source, extent, self.crop_size) for source, extent in pairs])
+        return normalise(crops, windows, self.encoding.mean, self.std)
 
     def pool5(self, samples: Tensor) -> Tensor:
         with self.autocast():
