@@ -1,0 +1,1 @@
+"""Running a finished detector: as an ONNX graph, and on videos."""
