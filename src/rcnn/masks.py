@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rcnn.boxes import Size
-from rcnn.regions import Detections
+from rcnn.regions import Detections, Regions
 
 
 class Patch(NamedTuple):
@@ -78,6 +78,15 @@ class MaskedDetections(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.detections) + 1
+
+
+def as_detections(found: Regions, size: Size) -> Detections:
+    """Return the final regions of an image as users get them: on the CPU, and as `MaskedDetections` if they can be."""
+    fields = found.to("cpu").fields
+    if "masks" not in fields:
+        return cast(Detections, fields)
+    grids = fields.pop("masks")
+    return cast(Detections, MaskedDetections(cast(Detections, fields), grids, size))
 
 
 def class_map(found: MaskedDetections) -> np.ndarray:

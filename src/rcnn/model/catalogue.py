@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from rcnn.model.encoder import CropEncoder, SharedEncoder
+from rcnn.model.mask_head import MaskHead
 from rcnn.model.refinement import RefineEdges
 from rcnn.model.stages import Calibrate, Encode, Fuse, Regress, Score, SoftmaxScore, TwoPasses
 from rcnn.model.storage import StoredPart
@@ -19,7 +20,7 @@ P = TypeVar("P", bound=Part)
 PARTS: list[type[Part]] = [
     *(CropEncoder, SharedEncoder),
     *(SelectiveSearch, OpenCVSearch, LearnedProposer, GivenProposals),
-    *(Encode, Score, SoftmaxScore, Fuse, Regress, TwoPasses, Suppress, RefineEdges, Calibrate),
+    *(Encode, Score, SoftmaxScore, Fuse, Regress, TwoPasses, Suppress, RefineEdges, Calibrate, MaskHead),
 ]
 
 

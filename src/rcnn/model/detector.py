@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from rcnn.boxes import covered_fraction, size_of
 from rcnn.data.images import ImageLike, load_image
 from rcnn.errors import RcnnError
+from rcnn.masks import MaskedDetections, as_detections, class_map
 from rcnn.model.catalogue import describe, rebuild, stored_proposer
 from rcnn.model.encoder import CropEncoder, Encoder
 from rcnn.model.int8 import quantised
+from rcnn.model.mask_head import MaskHead, MaskStage
 from rcnn.model.stages import Stage
 from rcnn.model.storage import Header, read_detector, write_detector
 from rcnn.model.tiling import Pass, Tiles, Tiling
@@ -30,7 +32,7 @@ Boxes = Tensor | np.ndarray
 
 
 class Detector(nn.Module):
-    """A trained R-CNN. `Detector.load(path)(image)` gives boxes, probabilities and labels.
+    """A trained R-CNN. `Detector.load(path)(image)` gives boxes, probabilities and labels, and masks if it has them.
 
     `category_ids` has each class's id in the data that it was trained on, and `images` has the digests of the image
     files that its run used, by role: train, val and test.
@@ -53,13 +55,28 @@ class Detector(nn.Module):
         self.min_scores = nn.Buffer(torch.full((len(classes),), 0.5))
         self.eval()
 
-    def forward(self, image: Tensor, proposals: Regions | None = None, working_side: int | None = None) -> Regions:
-        """Make one pass over a uint8 `[H, W, 3]` image, with no threshold. `proposals` stand in for the proposer's."""
+    def forward(
+        self,
+        image: Tensor,
+        proposals: Regions | None = None,
+        working_side: int | None = None,
+        min_score: float | None = None,
+    ) -> Regions:
+        """Make one pass over a uint8 `[H, W, 3]` image. `proposals` stand in for the proposer's.
+
+        Every detection is returned, but a mask head spends time only on those that `passes_threshold` will keep.
+        """
         maps = self.encoder(image, working_side)
         regions = self.proposer(image, maps) if proposals is None else proposals
         for stage in self.stages:
+            if isinstance(stage, MaskHead):
+                regions = regions.replace(is_wanted=self.passes_threshold(regions, min_score))
             regions = stage(regions, maps, self.encoder)
         return regions
+
+    def passes_threshold(self, found: Regions, min_score: float | None = None) -> Tensor:
+        """Tell which detections score at least `min_score` or, if that is None, their class's own threshold."""
+        return found.scores >= (self.min_scores[found.labels] if min_score is None else min_score)
 
     @overload
     def __call__(
@@ -84,7 +101,7 @@ class Detector(nn.Module):
 
         `min_score` is a probability; None uses each class's own threshold. `proposals` are `[N, 4]` xyxy
         boxes to use in place of the proposer's. `tiles` is "auto", "off" or a tile's side in the image's pixels,
-        in place of the stored choice. The results are on the CPU.
+        in place of the stored choice. The results are on the CPU. With masks, they are `MaskedDetections`.
         """
         if min_score is not None and not 0 <= min_score <= 1:
             raise RcnnError(f"min_score is a probability, from 0 to 1; got {min_score}")
@@ -109,15 +126,21 @@ class Detector(nn.Module):
     @torch.no_grad()
     def detect(self, pixels: Tensor, proposals: Regions | None, min_score: float | None, tiling: Tiling) -> Detections:
         """Run `forward` on each pass over a prepared image, and keep the detections that pass the thresholds."""
-        found = tiling.detect(size_of(pixels), partial(self.run_pass, pixels, proposals))
-        thresholds = self.min_scores[found.labels] if min_score is None else min_score
-        return cast(Detections, found[found.scores >= thresholds].to("cpu").fields)
+        found = tiling.detect(size_of(pixels), partial(self.run_pass, pixels, proposals, min_score))
+        return as_detections(found[self.passes_threshold(found, min_score)], size_of(pixels))
 
-    def run_pass(self, pixels: Tensor, proposals: Regions | None, one: Pass) -> Regions:
+    def segment(self, image: ImageLike, tiles: Tiles | None = None) -> Tensor:
+        """Return an image's `[H, W]` class map, in which 0 is the background and class k is k + 1."""
+        if getattr(image, "ndim", 0) == 4 or isinstance(image, list | tuple):
+            raise RcnnError("segment takes one image; call it for each image of a batch")
+        found = self(image, self.paste_threshold, tiles=tiles)
+        return torch.from_numpy(class_map(cast(MaskedDetections, found))).long()
+
+    def run_pass(self, pixels: Tensor, proposals: Regions | None, min_score: float | None, one: Pass) -> Regions:
         if proposals is not None:
             is_inside = covered_fraction(proposals.boxes, proposals.boxes.new_tensor([one.window]))[:, 0] > 0.999
             proposals = proposals[is_inside].shift(-one.window[0], -one.window[1]).to(self.device)
-        return super().__call__(one.cut(pixels).to(self.device), proposals, one.working_side)
+        return super().__call__(one.cut(pixels).to(self.device), proposals, one.working_side, min_score)
 
     @torch.no_grad()
     def propose(self, image: ImageLike) -> tuple[Tensor, Tensor]:
@@ -133,6 +156,17 @@ class Detector(nn.Module):
     @property
     def thresholds(self) -> dict[str, float]:
         return dict(zip(self.classes, self.min_scores.tolist(), strict=True))
+
+    @property
+    def has_masks(self) -> bool:
+        return any(isinstance(stage, MaskStage) for stage in self.stages[-1:])
+
+    @property
+    def paste_threshold(self) -> float:
+        """`segment` pastes the masks of the detections that score at least this."""
+        if not self.has_masks:
+            raise RcnnError("this detector has no masks; train one with masks=head")
+        return cast(MaskStage, self.stages[-1]).paste_threshold.item()
 
     @property
     def device(self) -> torch.device:
