@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import cast
 
 import cv2
 import numpy as np
@@ -11,25 +11,8 @@ import torch
 from torch import Tensor
 
 from rcnn.boxes import Size
+from rcnn.patches import Patch as Patch
 from rcnn.regions import Detections, Regions
-
-
-class Patch(NamedTuple):
-    """A patch is the part of a mask that is within its box: `[h, w]` booleans whose first pixel is at `x`, `y`."""
-
-    x: int
-    y: int
-    pixels: np.ndarray
-
-    @property
-    def place(self) -> tuple[slice, slice]:
-        """`image[patch.place]` is the part of the image that the patch covers."""
-        height, width = self.pixels.shape
-        return slice(self.y, self.y + height), slice(self.x, self.x + width)
-
-    @property
-    def area(self) -> int:
-        return int(np.count_nonzero(self.pixels))
 
 
 def patch_of(grid: np.ndarray, box: np.ndarray, size: Size) -> Patch:
@@ -59,6 +42,10 @@ class MaskedDetections(Mapping[str, Tensor]):
     def patches(self) -> Iterator[Patch]:
         for grid, box in zip(self.grids.numpy(), self.detections["boxes"].numpy(), strict=True):
             yield patch_of(grid, box, self.size)
+
+    def select(self, rows: Tensor) -> "MaskedDetections":
+        fields = {name: self[name][rows] for name in self.detections}
+        return MaskedDetections(cast(Detections, fields), self.grids[rows], self.size)
 
     @cached_property
     def masks(self) -> Tensor:

@@ -101,7 +101,9 @@ class ScoredImages:
 
         def only_wanted(record: Record) -> Record:
             columns = ("boxes", "labels", "difficult", "crowd", "areas")
-            return replace(record, **{name: getattr(record, name)[is_wanted[record.labels]] for name in columns})
+            is_kept = is_wanted[record.labels]
+            kept = {name: getattr(record, name)[is_kept] for name in columns}
+            return replace(record, masks=record.masks_of(is_kept), **kept)
 
         left_out = ", ".join(name for name in dataset.classes if class_key(name) not in wanted)
         splits = {name: list(map(only_wanted, records)) for name, records in dataset.splits.items()}

@@ -1,19 +1,23 @@
 """COCO instances files, as COCO itself, CVAT, Roboflow, Label Studio, makesense and FiftyOne write them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from pydantic import FiniteFloat
+from pydantic import FiniteFloat, NonNegativeInt
 
 from rcnn.data.inventory import stated_path
 from rcnn.data.naming import is_plain_role
+from rcnn.data.outlines import Outline, decode_runs, fill_polygons
 from rcnn.data.reader import Annotation, Entry
 from rcnn.data.shapes import turned_box
 from rcnn.data.tables import Row, Table, TableReader
 from rcnn.data.text import read_json, read_start
 
 Xywh = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+_Polygon = list[FiniteFloat]
 _FLICKR_PHOTO = re.compile(r"/(\d+)_[^/]*$")
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "labels_", "image_info_")
 _COCO_KEY = re.compile(r'"(file_name|category_id|supercategory)"\s*:')
@@ -45,6 +49,17 @@ class _Annotation:
 
 
 @dataclass(slots=True)
+class _Runs:
+    counts: str | list[NonNegativeInt]
+    size: tuple[int, int]
+
+
+@dataclass(slots=True)
+class _MaskedAnnotation(_Annotation):
+    segmentation: list[_Polygon] | _Polygon | _Runs | None = None
+
+
+@dataclass(slots=True)
 class _Category:
     id: int | str
     name: str | int
@@ -55,7 +70,12 @@ class _Category:
 class _Instances:
     images: list[_Image]
     categories: list[_Category]
-    annotations: list[_Annotation] = field(default_factory=list)
+    annotations: Sequence[_Annotation] = field(default_factory=list)
+
+
+@dataclass
+class _MaskedInstances(_Instances):
+    annotations: Sequence[_MaskedAnnotation] = field(default_factory=list)
 
 
 def image_ids_by_name(path: Path) -> dict[str, int | str]:
@@ -84,6 +104,14 @@ def _row(image: _Image, path: Path) -> Row:
     return Row(stated_path(image.file_name), entry)
 
 
+def _outline(annotation: _Annotation) -> Outline | None:
+    if not isinstance(annotation, _MaskedAnnotation) or not annotation.segmentation:
+        return None
+    if isinstance(shape := annotation.segmentation, _Runs):
+        return partial(decode_runs, shape.counts, shape.size[::-1])
+    return partial(fill_polygons, shape if isinstance(shape[0], list) else [shape])
+
+
 def _add_object(entry: Entry, name: str, annotation: _Annotation) -> None:
     x, y, width, height = annotation.bbox
     box, crowd = (x, y, x + width, y + height), bool(annotation.iscrowd)
@@ -93,7 +121,7 @@ def _add_object(entry: Entry, name: str, annotation: _Annotation) -> None:
         elif cvat.occluded is not None:  # CVAT has no crowds: it sets `iscrowd` on whatever was drawn as a mask
             crowd = False
             entry.remarks.append("masks that CVAT marked as crowds are read as single objects")
-    entry.annotations.append(Annotation(name, box, crowd=crowd, area=annotation.area))
+    entry.annotations.append(Annotation(name, box, crowd=crowd, area=annotation.area, outline=_outline(annotation)))
 
 
 class CocoReader(TableReader):
@@ -115,7 +143,7 @@ class CocoReader(TableReader):
         return tables
 
     def read_table(self, path: Path) -> Table:
-        document = read_json(path, _Instances)
+        document = read_json(path, _MaskedInstances if self.with_masks else _Instances)
         table = Table(categories=_classes(document))
         # Ids are compared as text: some tools quote them in one table and not in another.
         names: dict[str, str] = {}

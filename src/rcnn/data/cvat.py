@@ -1,10 +1,12 @@
 """CVAT's own XML, which it calls "CVAT for images"."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rcnn.data.inventory import stated_path
+from rcnn.data.outlines import Outline, decode_rows, ellipse_polygon, fill_polygons
 from rcnn.data.reader import Annotation, Entry
 from rcnn.data.shapes import NOT_AN_AREA, Box, ellipse_box, enclosing_box, turned_box
 from rcnn.data.tables import Row, Table, TableReader
@@ -14,8 +16,8 @@ from rcnn.errors import RcnnError
 _ROOT_TAG = re.compile(r"<annotations[\s>]")
 
 
-def _box(shape: Any, where: str) -> Box | None:
-    """Enclose a shape, if it has an area."""
+def _area(shape: Any, where: str) -> tuple[Box, Outline | None] | None:
+    """Return the box around a shape and the outline of its mask, if it has an area."""
 
     def numbers(*keys: str) -> list[float]:
         return [number(shape.get(key), f"{where}, {key}") for key in keys]
@@ -23,27 +25,31 @@ def _box(shape: Any, where: str) -> Box | None:
     degrees = number(shape.get("rotation", "0"), f"{where}, rotation")
     if shape.tag == "box":
         x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")
-        return turned_box((x1, y1, x2, y2), degrees)
+        return turned_box((x1, y1, x2, y2), degrees), None
     if shape.tag == "ellipse":
         x, y, x_radius, y_radius = numbers("cx", "cy", "rx", "ry")
-        return ellipse_box(x, y, x_radius, y_radius, degrees)
+        ellipse = x, y, x_radius, y_radius, degrees
+        return ellipse_box(*ellipse), partial(fill_polygons, [ellipse_polygon(*ellipse)])
     if shape.tag == "mask":
         x, y, width, height = numbers("left", "top", "width", "height")
-        return x, y, x + width, y + height
+        box = x, y, x + width, y + height
+        return box, partial(decode_rows, shape.get("rle", ""), list(map(round, box)))
     if shape.tag == "polygon":
         points = [point.partition(",") for point in shape.get("points", "").split(";")]
-        return enclosing_box([(number(x, where), number(y, where)) for x, _, y in points])
+        corners = [(number(x, where), number(y, where)) for x, _, y in points]
+        return enclosing_box(corners), partial(fill_polygons, [corners])
     return None
 
 
-def _row(image: Any, path: Path) -> Row:
+def _row(image: Any, path: Path, *, with_masks: bool) -> Row:
     stated = stated_path(image.get("name", ""))
     entry = Entry(stated.stem, None, f"{path}, image {stated} (line {image.sourceline})")
     width, height = (round(number(image.get(side, "0"), entry.origin)) for side in ("width", "height"))
     entry.stated_size = (width, height) if width > 0 and height > 0 else None
     for shape in image.iterchildren("*"):
-        if box := _box(shape, f"{path}, line {shape.sourceline}"):
-            entry.annotations.append(Annotation(shape.get("label", ""), box))
+        if area := _area(shape, f"{path}, line {shape.sourceline}"):
+            box, outline = area
+            entry.annotations.append(Annotation(shape.get("label", ""), box, outline=outline if with_masks else None))
         else:
             entry.remarks.append(NOT_AN_AREA)
     return Row(stated, entry, image.get("subset", ""))
@@ -68,7 +74,7 @@ class CvatReader(TableReader):
                 table.categories[label.findtext("name") or ""] = position
         for image in document.iterfind("image"):
             try:
-                table.rows.append(_row(image, path))
+                table.rows.append(_row(image, path, with_masks=self.with_masks))
             except RcnnError as error:
                 table.faults.append(str(error))
         return table

@@ -6,9 +6,11 @@ import cv2
 import numpy as np
 from filelock import FileLock
 
+from rcnn.data.outlines import drawn
 from rcnn.data.reader import Annotation
 from rcnn.data.voc import VocReader, voc_xml
 from rcnn.files import write_bytes, write_text
+from rcnn.patches import Patch
 
 WIDTH, HEIGHT = 256, 192
 _RADII = {  # of each outline's corners, evenly spaced around its centre
@@ -47,8 +49,26 @@ def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, list[Annotation]]:
         if all((mask & other).sum() < 0.3 * other.sum() for other in masks):
             cv2.fillPoly(image, [outline], _colour(rng), cv2.LINE_AA)
             masks.append(mask)
-            annotations.append(Annotation(str(name), [*outline.min(axis=0), *(outline.max(axis=0) + 1)]))
+            box = [*outline.min(axis=0), *(outline.max(axis=0) + 1)]
+            annotations.append(Annotation(str(name), box, outline=drawn(Patch(0, 0, mask), name, (WIDTH, HEIGHT))))
     return (image + rng.normal(0, 6, image.shape)).clip(0, 255).astype(np.uint8), annotations
+
+
+def _write_masks(folder: Path, name: str, annotations: list[Annotation]) -> None:
+    classes, objects = np.zeros((2, HEIGHT, WIDTH), np.uint8)
+    for number, annotation in enumerate(annotations, start=1):
+        assert annotation.outline
+        patch = annotation.outline((WIDTH, HEIGHT))
+        classes[patch.place][patch.pixels] = list(_RADII).index(annotation.name) + 1
+        objects[patch.place][patch.pixels] = number
+    for kind, numbers in (("Class", classes), ("Object", objects)):
+        write_bytes(folder / f"Segmentation{kind}/{name}.png", cv2.imencode(".png", numbers)[1].tobytes())
+
+
+class _DemoReader(VocReader):
+    def reasons(self) -> dict[Path, str]:
+        """A run with boxes alone need not remark on the masks."""
+        return super().reasons() | dict.fromkeys(self.inventory.derived_images, "")
 
 
 def demo_data(root: str | Path, train: int = 80, test: int = 30) -> VocReader:
@@ -57,12 +77,13 @@ def demo_data(root: str | Path, train: int = 80, test: int = 30) -> VocReader:
     with FileLock(folder / ".lock"):
         for seed, (split, count) in enumerate({"train": train, "test": test}.items()):
             listing = folder / f"ImageSets/Main/{split}.txt"
-            if listing.exists():
-                continue
             names = [f"{split}{index:04}" for index in range(count)]
+            if listing.exists() and all((folder / f"SegmentationObject/{name}.png").exists() for name in names):
+                continue
             for index, name in enumerate(names):
                 image, annotations = draw_scene(np.random.default_rng([seed, index]))
                 write_bytes(folder / f"JPEGImages/{name}.jpg", cv2.imencode(".jpg", image)[1].tobytes())
                 write_bytes(folder / f"Annotations/{name}.xml", voc_xml(f"{name}.jpg", (WIDTH, HEIGHT), annotations))
+                _write_masks(folder, name, annotations)
             write_text(listing, "".join(f"{name}\n" for name in names))
-    return VocReader(folder)
+    return _DemoReader(folder)

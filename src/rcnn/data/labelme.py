@@ -4,11 +4,13 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pydantic import FiniteFloat
 
 from rcnn.data.inventory import stated_path
+from rcnn.data.outlines import Outline, decode_png, ellipse_polygon, fill_polygons, unite
 from rcnn.data.per_image import PerImageReader
 from rcnn.data.reader import Annotation, Entry
 from rcnn.data.shapes import NOT_AN_AREA, Box, ellipse_box, enclosing_box
@@ -25,6 +27,8 @@ class _Shape:
     shape_type: str | None = "polygon"
     group_id: int | str | None = None
     difficult: bool | None = False
+    mask: object = None
+    """A shape of the type "mask" has a PNG of its box here, in base64."""
 
 
 @dataclass
@@ -40,6 +44,16 @@ def _box(shape: _Shape) -> Box:
         radius = math.dist(shape.points[0], shape.points[-1])
         return ellipse_box(*shape.points[0], radius, radius)
     return enclosing_box(shape.points)
+
+
+def _outline(shape: _Shape) -> Outline | None:
+    """Return the pixels inside a shape. A rectangle, whether upright or turned, is only a box."""
+    if shape.shape_type == "circle":
+        radius = math.dist(shape.points[0], shape.points[-1])
+        return partial(fill_polygons, [ellipse_polygon(*shape.points[0], radius, radius)])
+    if shape.shape_type == "mask":
+        return partial(decode_png, str(shape.mask), *map(int, shape.points[0]))
+    return partial(fill_polygons, [shape.points]) if shape.shape_type in ("polygon", None) else None
 
 
 class LabelMeReader(PerImageReader):
@@ -69,5 +83,8 @@ class LabelMeReader(PerImageReader):
                 objects[shape.label, shape.group_id].append(shape)
         for parts in objects.values():
             corners = [corner for box in map(_box, parts) for corner in (box[:2], box[2:])]
-            entry.annotations.append(Annotation(str(parts[0].label), enclosing_box(corners), bool(parts[0].difficult)))
+            annotation = Annotation(str(parts[0].label), enclosing_box(corners), bool(parts[0].difficult))
+            if self.with_masks:
+                annotation = annotation._replace(outline=partial(unite, list(filter(None, map(_outline, parts)))))
+            entry.annotations.append(annotation)
         return entry

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,15 @@ import numpy as np
 import xxhash
 
 from rcnn.data.images import check_image
-from rcnn.data.reader import Entry, Reader, some
+from rcnn.data.outlines import Outline, unite
+from rcnn.data.reader import Annotation, Entry, Reader, some
 from rcnn.data.records import Dataset, Record, class_key
 from rcnn.errors import RcnnError, refuse
+from rcnn.patches import Mask
 from rcnn.progress import map_in_threads, track
 
 _PLACEHOLDER = re.compile(r"_+(background|ignore)_+")
+_IGNORE = "__ignore__"  # LabelMe's name for void
 _FILES_NAMED = 8
 
 
@@ -45,11 +49,13 @@ def _inspect(entry: Entry, check_sizes: bool) -> _ImageFacts:
 class _Cleaner:
     """Makes records, and keeps count of each repair."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
+    def __init__(self, classes: Sequence[str], *, with_masks: bool) -> None:
+        self.with_masks = with_masks
         self.labels = {class_key(name): label for label, name in enumerate(classes)}
         self.repairs: dict[str, list[str | int]] = defaultdict(list)
         self._box_count = 0
         self._misplaced: list[str] = []
+        self._mask_faults: list[str] = []
 
     def record(self, entry: Entry, facts: _ImageFacts) -> Record:
         annotations = [annotation for annotation in entry.annotations if class_key(annotation.name) in self.labels]
@@ -80,7 +86,7 @@ class _Cleaner:
 
         annotations = [annotation for annotation, keep in zip(annotations, kept, strict=True) if keep]
         areas = zip(annotations, sides[kept].prod(axis=1), strict=True)
-        return Record(
+        record = Record(
             id=entry.id,
             path=entry.image,
             size=facts.size,
@@ -92,14 +98,30 @@ class _Cleaner:
             digest=facts.digest,
             photo_id=entry.photo_id,
         )
+        return self._masked(record, entry, annotations) if self.with_masks else record
+
+    def _masked(self, record: Record, entry: Entry, annotations: Sequence[Annotation]) -> Record:
+        def mask_of(*outlines: Outline | None) -> Mask | None:
+            return Mask.of(unite(list(filter(None, outlines)), record.size))
+
+        ignored = [item.outline for item in entry.annotations if item.name == _IGNORE]
+        try:
+            masks, void = tuple(mask_of(item.outline) for item in annotations), mask_of(entry.void, *ignored)
+        except RcnnError as error:
+            self._mask_faults.append(f"{entry.origin}: {error}")
+            return record
+        if any(masks):
+            self.repairs["objects have no mask, though others in their image do"] += [entry.id] * masks.count(None)
+        return replace(record, masks=masks, void=void)
 
     def problems(self) -> list[str]:
         """A few bad boxes are slips, and are repaired. If most are bad, the numbers mean something else."""
         if len(self._misplaced) < max(self._box_count / 2, 10):
-            return []
+            return self._mask_faults
         return [
+            *self._mask_faults,
             f"{len(self._misplaced)} of {self._box_count} boxes have no area or reach far outside their image, as in "
-            f"{self._misplaced[0]}. Are they in this format's units and order, and were the images resized?"
+            f"{self._misplaced[0]}. Are they in this format's units and order, and were the images resized?",
         ]
 
     def notes(self) -> list[str]:
@@ -207,7 +229,7 @@ def load_dataset(
         except RcnnError as error:
             return error
 
-    cleaner = _Cleaner(names)
+    cleaner = _Cleaner(names, with_masks=reader.with_masks and images)
     records: dict[str, list[Record]] = {split: [] for split in splits}
     for split, listed in entries.items():
         inspected = map_in_threads(facts_of, listed, min(os.cpu_count() or 1, 8) if images else 1)

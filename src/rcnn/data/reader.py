@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcnn.data.inventory import ARCHIVE_SUFFIXES, Inventory
+from rcnn.data.outlines import Outline
 from rcnn.errors import RcnnError
 
 WHOLE_SET = "all"
@@ -23,6 +24,8 @@ class Annotation(NamedTuple):
     difficult: bool = False
     crowd: bool = False
     area: float | None = None
+    outline: Outline | None = None
+    """This gives the object's mask, if it has one."""
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Entry:
     photo_id: str | None = None
     remarks: list[str] = field(default_factory=list)
     """This is what the summary should count, once for each time. Each follows a number, as in "shapes are left out"."""
+    void: Outline | None = None
+    """This gives the pixels that count neither as an object's nor as background."""
 
 
 def data_path(root: str | Path) -> Path:
@@ -62,6 +67,8 @@ class Reader(ABC):
         """The class names that the files declare, in their order, with their ids."""
         self.left_out: dict[Path, str] = {}
         """These are the files that the last `load_dataset` did not use, each with the reason."""
+        self.with_masks = False
+        """Masks take time and memory, so they are read only if this is set before the first split is."""
 
     @abstractmethod
     def split_names(self) -> list[str]: ...

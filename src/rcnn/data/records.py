@@ -2,9 +2,12 @@
 
 import unicodedata
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
+
+from rcnn.patches import Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,17 @@ class Record:
     """This is a hash of the image file."""
     photo_id: str | None = None
     """This is the photo's id at its source, such as Flickr."""
+    masks: tuple[Mask | None, ...] = ()
+    """Each object has its mask, or None if it has only a box. This is empty where masks were not read."""
+    void: Mask | None = None
+    """These pixels count neither as an object's nor as background."""
+
+    @property
+    def has_masks(self) -> bool:
+        return any(self.masks)
+
+    def masks_of(self, is_kept: np.ndarray) -> tuple[Mask | None, ...]:
+        return tuple(compress(self.masks, is_kept))
 
     @property
     def ignored(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A view is a part of an image that stands in for a whole one: a tile, or an augmented copy for training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt
 
 from rcnn.data.images import load_image, resize
 from rcnn.data.records import Record
+from rcnn.patches import Patch
 from rcnn.ranges import Fraction, Side
 from rcnn.tensors import digest
 
@@ -28,6 +29,8 @@ class View(Record):
 
     render: Callable[[np.ndarray], np.ndarray]
     working_side: int
+    to_image: np.ndarray
+    """This 3 × 3 matrix takes a point of the view to the image, in whose pixels the masks stay."""
 
 
 @lru_cache(2)
@@ -42,7 +45,26 @@ def image_of(record: Record) -> np.ndarray:
     return load_image(record.file)
 
 
-def _view(record: Record, boxes: np.ndarray, size: tuple[int, int], working_side: int, render: partial) -> View:
+def _onto(box: Sequence[float] | np.ndarray, side: float) -> np.ndarray:
+    """Return the 3 × 3 matrix that stretches a square with this side over a box."""
+    x1, y1, x2, y2 = box
+    return np.array([[(x2 - x1) / side, 0, x1], [0, (y2 - y1) / side, y1], [0, 0, 1]], float)
+
+
+def mask_in_box(record: Record, patch: Patch, box: np.ndarray, side: int) -> np.ndarray:
+    """Return `[side, side]` samples, from 0 to 1, of one of a record's masks over a box in the record's own pixels."""
+    to_image = record.to_image if isinstance(record, View) else np.eye(3)
+    matrix = to_image @ _onto(box, side)
+    # The matrices take the corner of the first pixel as 0, and OpenCV its centre.
+    first_sample = (matrix @ [0.5, 0.5, 1])[:2] - 0.5 - (patch.x, patch.y)
+    pixels, matrix = np.ascontiguousarray(patch.pixels, np.uint8) * 255, np.column_stack([matrix[:2, :2], first_sample])
+    samples = cv2.warpAffine(pixels, matrix, (side, side), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+    return samples.astype(np.float32) / 255
+
+
+def _view(
+    record: Record, boxes: np.ndarray, size: tuple[int, int], working_side: int, render: partial, to_image: np.ndarray
+) -> View:
     """Clip the moved boxes to the view. An object of which little shows is neither learned from nor background."""
     clipped = boxes.clip(0, size * 2)
     sides = clipped[:, 2:] - clipped[:, :2]
@@ -60,6 +82,9 @@ def _view(record: Record, boxes: np.ndarray, size: tuple[int, int], working_side
         digest=f"{record.digest}/{digest(render.args, working_side)}",
         render=render,
         working_side=working_side,
+        masks=record.masks_of(shown),
+        void=record.void,
+        to_image=to_image,
     )
 
 
@@ -69,7 +94,8 @@ def _cut(window: Window, image: np.ndarray) -> np.ndarray:
 
 def tile_of(record: Record, window: Window, working_side: int) -> View:
     x1, y1, x2, y2 = window
-    return _view(record, record.boxes - [x1, y1, x1, y1], (x2 - x1, y2 - y1), working_side, partial(_cut, window))
+    boxes, to_image = record.boxes - [x1, y1, x1, y1], _onto((x1, y1, x1 + 1, y1 + 1), 1)
+    return _view(record, boxes, (x2 - x1, y2 - y1), working_side, partial(_cut, window), to_image)
 
 
 class _Changes(NamedTuple):
@@ -132,9 +158,11 @@ class Augmentation:
 
         side = self.side
         boxes = (record.boxes - np.tile(corner, 2)) * np.tile(side / extent, 2)
+        to_image = _onto((x2, y1, x1, y2) if mirrored else (x1, y1, x2, y2), side)
         if mirrored:
             boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [side, 0, side, 0]
         for _ in range(turns):
             boxes = boxes[:, [1, 2, 3, 0]] * [1, -1, 1, -1] + [0, side, 0, side]
+            to_image = to_image @ [[0, -1, side], [1, 0, 0], [0, 0, 1]]
         changes = _Changes((x1, y1, x2, y2), side, mirrored, turns, tuple(colour.tolist()))
-        return _view(record, boxes, (side, side), side, partial(_augmented, changes))
+        return _view(record, boxes, (side, side), side, partial(_augmented, changes), to_image)

@@ -16,6 +16,7 @@ from rcnn.data.per_image import PerImageReader
 from rcnn.data.reader import Annotation, Entry
 from rcnn.data.shapes import Box, centred_box, enclosing_box, turned_box
 from rcnn.data.text import number, read_start, read_xml
+from rcnn.data.voc_masks import add_masks, mask_files
 from rcnn.errors import RcnnError
 
 VOC_OFFSET = (1, 1, 0, 0)
@@ -75,7 +76,7 @@ def _annotations(element: Any, where: str) -> list[Annotation]:
 
 
 class VocReader(PerImageReader):
-    """This reader reads an XML file for each image."""
+    """This reader reads an XML file for each image, and any masks in SegmentationClass and SegmentationObject."""
 
     title, suffix = "VOC", ".xml"
 
@@ -99,7 +100,13 @@ class VocReader(PerImageReader):
         entry.stated_size = (width, height) if width > 0 and height > 0 else None
         photo = (document.findtext("source/flickrid") or "").strip()
         entry.photo_id = photo if photo.isdigit() and int(photo) else None
+        if self.with_masks:
+            add_masks(entry, path, self.root)
         return entry
+
+    def reasons(self) -> dict[Path, str]:
+        labels = [sample.label for sample in self.whole_set if sample.label and self.with_masks]
+        return super().reasons() | {path: "" for label in labels for path in mask_files(label, self.root).values()}
 
 
 def voc_xml(filename: str, size: tuple[int, int], annotations: Iterable[Annotation]) -> bytes:

@@ -10,6 +10,7 @@ from rcnn.data.images import UNREAD_SUFFIXES, find_images
 from rcnn.data.inventory import Inventory, stated_path
 from rcnn.data.layout import Split, union
 from rcnn.data.naming import role_of
+from rcnn.data.outlines import fill_fractions
 from rcnn.data.pairing import Sample
 from rcnn.data.per_image import PerImageReader
 from rcnn.data.reader import Annotation, Entry, some
@@ -37,13 +38,17 @@ def _has_key_points(values: Sequence[float]) -> bool:
     return fits and all(x1 <= x <= x2 and y1 <= y <= y2 if seen else x == y == 0 for x, y, seen in points)
 
 
+def _is_polygon(values: Sequence[float], *, key_points: bool) -> bool:
+    return len(values) >= 6 and len(values) % 2 == 0 and not key_points and not _has_key_points(values)
+
+
 def _box(values: Sequence[float], where: str, *, key_points: bool) -> Box:
     if len(values) == 5 and not (0 <= values[4] <= 1 or values[4].is_integer()):
         raise RcnnError(f"{where}: {values[4]:g} is no confidence or track id; write a rotated box as its 4 corners")
-    if len(values) in (4, 5) or (key_points and len(values) > 5) or _has_key_points(values):
-        box = centred_box(*values[:4])
-    elif len(values) >= 6 and len(values) % 2 == 0:
+    if _is_polygon(values, key_points=key_points):
         box = enclosing_box(list(zip(values[::2], values[1::2], strict=True)))
+    elif len(values) in (4, 5) or (key_points and len(values) > 5) or _has_key_points(values):
+        box = centred_box(*values[:4])
     else:
         raise RcnnError(f"{where}: expected a class and a box or polygon, found {len(values) + 1} numbers")
     if max(map(abs, box)) > 2:
@@ -186,7 +191,9 @@ class YoloReader(PerImageReader):
                 where = f"{path}, line {line_number}"
                 label, *values = (number(word, where) for word in line.split())
                 box = _box(values, where, key_points=names.key_points)
-                entry.annotations.append(Annotation(names.name_of(label, where), box))
+                has_mask = self.with_masks and _is_polygon(values, key_points=names.key_points)
+                outline = partial(fill_fractions, values) if has_mask else None
+                entry.annotations.append(Annotation(names.name_of(label, where), box, outline=outline))
         return entry
 
     def reasons(self) -> dict[Path, str]:

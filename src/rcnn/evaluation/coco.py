@@ -28,17 +28,17 @@ def detection_limit(objects: Objects, class_count: int) -> int:
     return DETECTIONS_PER_OBJECT * most if most > USUAL_LIMIT else USUAL_LIMIT
 
 
-def _ranked(results: Results, class_count: int, limit: int) -> tuple[Results, np.ndarray]:
-    """Return the detections that count, by class and falling score, and each one's rank in its image and class."""
-    results = results.select(np.lexsort((results.images, -results.scores, results.labels)))
-    keys = results.images * class_count + results.labels
+def _ranked(results: Results, class_count: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows that count, by class and falling score, and each one's rank in its image and class."""
+    rows = np.lexsort((results.images, -results.scores, results.labels))
+    keys = (results.images * class_count + results.labels)[rows]
     order = keys.argsort(kind="stable")
     ranks = np.empty(len(keys), int)
     ranks[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
-    return results.select(ranks < limit), ranks[ranks < limit]
+    return rows[ranks < limit], ranks[ranks < limit]
 
 
-class _Pairs(NamedTuple):
+class Pairs(NamedTuple):
     """Each row is a detection and an object of its image and class that overlap enough to match at some IoU."""
 
     rows: np.ndarray
@@ -46,17 +46,24 @@ class _Pairs(NamedTuple):
     overlaps: np.ndarray
 
     @staticmethod
-    def of(results: Results, objects: Objects, class_count: int) -> "_Pairs":
+    def of(results: Results, objects: Objects, class_count: int) -> "Pairs":
         keys, object_keys = (table.images * class_count + table.labels for table in (results, objects))
         parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
         for rows, partners in pairs_in_turn(keys, object_keys):
             overlaps = overlap_of(results.boxes[rows], objects.boxes[partners], cover=objects.ignored[partners])
             near = overlaps >= IOUS[0]
             parts.append((rows[near], partners[near], overlaps[near]))
-        return _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+        return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def among(self, rows: np.ndarray, row_count: int) -> "Pairs":
+        """Return the pairs of some of the detections, numbered by their places in `rows`."""
+        places = np.full(row_count, -1)
+        places[rows] = np.arange(len(rows))
+        is_kept = places[self.rows] >= 0
+        return Pairs(places[self.rows][is_kept], self.partners[is_kept], self.overlaps[is_kept])
 
 
-def _match(pairs: _Pairs, ranks: np.ndarray, wanted: np.ndarray, crowds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _match(pairs: Pairs, ranks: np.ndarray, wanted: np.ndarray, crowds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Say, as `[IoUs, detections]`, which detections take an object, and which take one that is `wanted`.
 
     In order of rank, each detection takes the free object that it overlaps most, and a wanted one before any other.
@@ -97,9 +104,16 @@ def coco_scores(
     Difficult objects are crowds. A figure is None if no object has its size.
     """
     objects = Objects.of(records)
-    results, ranks = _ranked(results, class_count, detection_limit(objects, class_count))
-    pairs = _Pairs.of(results, objects, class_count)
     areas, object_areas = xywh(results.boxes)[:, 2:].prod(axis=1), np.concatenate([r.areas for r in records])
+    return scores_of_pairs(results, objects, Pairs.of(results, objects, class_count), areas, object_areas, class_count)
+
+
+def scores_of_pairs(
+    results: Results, objects: Objects, pairs: Pairs, areas: np.ndarray, object_areas: np.ndarray, class_count: int
+) -> tuple[dict[int, float], dict[str, float | None]]:
+    """Do the work of `coco_scores` with overlaps and areas that are given, and may be those of masks."""
+    rows, ranks = _ranked(results, class_count, detection_limit(objects, class_count))
+    results, pairs, areas = results.select(rows), pairs.among(rows, len(areas)), areas[rows]
     bounds = results.labels.searchsorted(np.arange(class_count + 1))
 
     ap: dict[str, dict[int, np.ndarray]] = {size: {} for size in AREAS}  # by size and label, at each IoU
