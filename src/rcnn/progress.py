@@ -18,18 +18,29 @@ def track(items: Iterable[T], title: str, total: int | None = None, *, show: boo
     return tqdm(items, title, total, mininterval=interval, maxinterval=interval, delay=1, disable=not show)
 
 
+def _submitted(pool: ThreadPoolExecutor, work: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
+    """If reading `items` fails, the error waits its turn behind the results of the earlier items."""
+    try:
+        for item in items:
+            yield pool.submit(work, item)
+    except Exception as error:
+        failed: Future[R] = Future()
+        failed.set_exception(error)
+        yield failed
+
+
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """Return results in order.
 
-    Work stays only a little ahead of the reader, so memory and Ctrl-C are not at its mercy.
+    Work stays at most 2 × `threads` items ahead of the reader, so memory and Ctrl-C are not at its mercy.
     """
     if threads <= 1:
         yield from map(work, items)
         return
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[R]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
+        for future in _submitted(pool, work, items):
+            pending.append(future)
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:

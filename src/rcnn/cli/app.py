@@ -88,14 +88,17 @@ def fetch(overrides: Overrides = None) -> None:
 @app.command()
 def detect(
     detector: DetectorPath,
-    paths: Annotated[list[Path], Argument(help="Images, and folders of them.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos, and folders of them.")],
     json: Annotated[Path | None, Option(help="Write a JSON file.")] = None,
     csv: Annotated[Path | None, Option(help="Write a CSV file.")] = None,
+    counts: Annotated[Path | None, Option(help="Write a CSV file that counts each class in each image.")] = None,
     coco: Annotated[Path | None, Option(help="Write a COCO results file.")] = None,
     coco_images: Annotated[Path | None, Option(help="A COCO file whose image ids --coco should use.")] = None,
-    draw: Annotated[Path | None, Option(help="Write drawings into this folder.")] = None,
+    draw: Annotated[Path | None, Option(help="Write drawn images and videos into this folder.")] = None,
     voc: Annotated[Path | None, Option(help="Write VOC labels into this folder.")] = None,
     yolo: Annotated[Path | None, Option(help="Write YOLO labels into this folder.")] = None,
+    masks: Annotated[Path | None, Option(help="Write class and object maps as PNGs into this folder.")] = None,
+    every: Annotated[int, Option(min=1, metavar="N", help="Take every Nth frame of a video.")] = 1,
     min_score: Annotated[float | None, Option(min=0, max=1, help="Default: each class's own threshold.")] = None,
     tiles: Annotated[str | None, Option(help="auto, off, or a tile's side in pixels. Default: as trained.")] = None,
     proposals: Proposals = None,
@@ -103,10 +106,12 @@ def detect(
 ) -> None:
     """Detect objects. With no output option, print them."""
     with _starting():
-        from rcnn.cli.detect import Destinations, detect, load_detector
+        from rcnn.cli.destinations import Destinations
+        from rcnn.cli.detect import detect, load_detector
 
         loaded = load_detector(detector, device)
-    detect(loaded, paths, Destinations(json, csv, coco, draw, voc, yolo), min_score, proposals, coco_images, tiles)
+    destinations = Destinations(json, csv, counts, coco, draw, voc, yolo, masks)
+    detect(loaded, paths, destinations, min_score, proposals, coco_images, tiles, every)
 
 
 @app.command()

@@ -1,93 +1,37 @@
 """rcnn detect."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from rcnn.data.coco import image_ids_by_name
-from rcnn.data.images import SUFFIXES, find_images, load_image
-from rcnn.data.text import read_lines
+from rcnn.cli.destinations import Destinations, check, writers
+from rcnn.cli.sources import Picture, expected_pictures, find_sources, pictures
+from rcnn.data.images import is_video, load_image
 from rcnn.errors import RcnnError, refuse
 from rcnn.model.detector import Detector
-from rcnn.outputs import Outputs
 from rcnn.progress import map_in_threads, track
 from rcnn.proposals.stored import GivenProposals, ProposalsFile, StoredProposals
 from rcnn.regions import Regions
-from rcnn.reports import exports
+from rcnn.reports.found import Found
 
 log = logging.getLogger(__name__)
-
-_OUTPUTS = Outputs("detect")
-
-
-@dataclass
-class Destinations:
-    """These are the output options of the command."""
-
-    json: Path | None
-    csv: Path | None
-    coco: Path | None
-    draw: Path | None
-    voc: Path | None
-    yolo: Path | None
 
 
 def load_detector(path: Path, device: str | None) -> Detector:
     return Detector.load(path, device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _inputs(paths: Sequence[Path], drawings: Path | None) -> list[Path]:
-    found = []
-    for path in paths:
-        images = find_images(path) if path.is_dir() else [path]
-        if drawings and path.is_dir() and path.resolve() in drawings.resolve().parents:
-            images = [image for image in images if drawings.resolve() not in image.resolve().parents]
-        if not images:
-            raise RcnnError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))})")
-        found += images
-    return list({image.absolute(): image for image in found}.values())
-
-
-def _check(to: Destinations, inputs: Sequence[Path], names: Sequence[Path], classes: Sequence[str]) -> None:
-    def one_for_each_image(folder: Path | None, suffix: str) -> list[Path]:
-        return [exports.output_file(folder, name, suffix) for name in names] if folder else []
-
-    labels = one_for_each_image(to.voc, ".xml") + one_for_each_image(to.yolo, ".txt")
-    if to.yolo:
-        listing = to.yolo / "classes.txt"
-        if listing in labels or not listing.exists():
-            labels.append(listing)
-        elif [line for _, line in read_lines(listing)] != exports.yolo_names(classes):
-            raise RcnnError(f"{listing} lists other classes than the detector's; choose another folder")
-    tables = [path for path in (to.json, to.csv, to.coco) if path]
-    _OUTPUTS.check(tables + one_for_each_image(to.draw, ".jpg"), inputs=inputs, labels=labels)
-
-
-def _writers(to: Destinations, detector: Detector, stack: ExitStack) -> list[exports.Writer]:
-    classes = detector.classes
-    for path in filter(None, (to.json, to.csv, to.coco)):
-        stack.enter_context(_OUTPUTS.writing(path))
-    writers = [
-        to.json and stack.enter_context(exports.to_json(to.json, classes)),
-        to.csv and stack.enter_context(exports.to_csv(to.csv, classes)),
-        to.coco and stack.enter_context(exports.to_coco(to.coco, detector.category_ids)),
-        to.draw and exports.to_drawings(to.draw, classes, _OUTPUTS),
-        to.voc and exports.to_voc(to.voc, classes),
-        to.yolo and exports.to_yolo(to.yolo, classes),
-    ]
-    return [writer for writer in writers if writer] or [exports.to_terminal(classes)]
-
-
-def _image_ids(images: Sequence[Path], names: Sequence[Path], listing: Path | None) -> list[int | str]:
-    if listing is None:
-        return [name.as_posix() for name in names]
-    ids = image_ids_by_name(listing)
-    refuse([f"it does not list {image.name}" for image in images if image.name not in ids], str(listing))
-    return [ids[image.name] for image in images]
+def _stored_proposals(detector: Detector, proposals: Path | None, files: Sequence[Path]) -> StoredProposals | None:
+    if proposals:
+        refuse([f"{path} is a video, whose frames it cannot list" for path in filter(is_video, files)], "--proposals")
+        return StoredProposals(ProposalsFile(str(proposals)), files)
+    if isinstance(detector.proposer, GivenProposals):
+        origin = detector.proposer.origin
+        raise RcnnError(f"this detector was trained on proposals from {origin}; give these images' with --proposals")
+    return None
 
 
 def detect(
@@ -98,39 +42,34 @@ def detect(
     proposals: Path | None,
     coco_images: Path | None,
     tiles: str | None,
+    every: int,
 ) -> None:
     tiling = detector.tiling.with_tiles(tiles)
-    if isinstance(detector.proposer, GivenProposals) and proposals is None:
-        origin = detector.proposer.origin
-        raise RcnnError(f"this detector was trained on proposals from {origin}; give these images' with --proposals")
-    images = _inputs(paths, to.draw)
-    names = exports.distinct_names(images)
-    ids = _image_ids(images, names, coco_images)
-    _check(to, [*images, *filter(None, (proposals, coco_images))], names, detector.classes)
-    stored, failures = proposals and StoredProposals(ProposalsFile(str(proposals)), images), []
+    sources = find_sources(paths, to.picture_folders, coco_images)
+    check(to, detector, sources, [path for path in (proposals, coco_images) if path])
+    stored = _stored_proposals(detector, proposals, [source.path for source in sources])
+    failures: list[str] = []
+    done: Counter[str] = Counter()
 
-    def prepare(path: Path) -> tuple[torch.Tensor, Regions | None] | None:
+    def prepare(picture: Picture) -> tuple[Picture, torch.Tensor, Regions | None] | None:
+        source, frame = picture
         try:
-            pixels = load_image(path)
-            return detector.prepare(
-                pixels, stored.of(path, (pixels.shape[1], pixels.shape[0])) if stored else None, tiling
-            )
+            pixels = load_image(frame or source.path)
+            boxes = stored.of(source.path, (pixels.shape[1], pixels.shape[0])) if stored else None
+            return picture, *detector.prepare(pixels, boxes, tiling)
         except RcnnError as error:
             failures.append(str(error))
             return None
 
-    with ExitStack() as stack:
-        writers = _writers(to, detector, stack)
-        prepared = track(map_in_threads(prepare, images, detector.feeder_threads), "Detecting", len(images))
-        for path, name, image_id, ready in zip(images, names, ids, prepared, strict=True):
-            if ready:
-                pixels, regions = ready
-                found = exports.Found(
-                    path, name, image_id, pixels.numpy(), detector.detect(pixels, regions, min_score, tiling)
-                )
-                for write in writers:
-                    write(found)
-    written = [str(path) for path in vars(to).values() if path]
-    if written:
-        log.info("%d images done. Wrote %s", len(images) - len(failures), ", ".join(written))
-    refuse(failures, "the images (the others are done)")
+    prepared = map_in_threads(prepare, pictures(sources, every, failures), detector.feeder_threads)
+    total = sum(expected_pictures(source, every) for source in sources)
+    with writers(to, detector, sources) as outputs:
+        for (source, frame), pixels, regions in filter(None, track(prepared, "Detecting", total)):
+            found = Found(source, frame, pixels.numpy(), detector.detect(pixels, regions, min_score, tiling))
+            for write in outputs:
+                write(found)
+            done["frames" if frame else "images"] += 1
+    if written := [str(path) for path in vars(to).values() if path]:
+        amounts = " and ".join(f"{count} {kind}" for kind, count in done.items()) or "0 images"
+        log.info("%s done. Wrote %s", amounts, ", ".join(written))
+    refuse(failures, "the files (the rest is done)")

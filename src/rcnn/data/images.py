@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
@@ -19,7 +20,17 @@ from rcnn.files import find_files
 if TYPE_CHECKING:
     from torch import Tensor
 
-ImageLike: TypeAlias = Union[str, os.PathLike[str], Image.Image, np.ndarray, "Tensor"]
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A frame of a video has its number, counted from 0, its seconds since the first frame, and `[H, W, 3]` pixels."""
+
+    index: int
+    time: float
+    pixels: np.ndarray
+
+
+ImageLike: TypeAlias = Union[str, os.PathLike[str], Image.Image, np.ndarray, "Tensor", Frame]
 
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
@@ -30,6 +41,10 @@ UNREAD_SUFFIXES = frozenset(
     | {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
 )
 """These images cannot be decoded. They are found all the same, so that they are named and not passed over."""
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"}
+    | {".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"}
+)
 MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 1 << 30
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
@@ -44,6 +59,10 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, messa
 
 def find_images(folder: Path) -> list[Path]:
     return find_files(folder, SUFFIXES | UNREAD_SUFFIXES)
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def _has_more_pages(tiff: Image.Image) -> bool:
@@ -63,6 +82,8 @@ def open_image(path: Path) -> Iterator[Image.Image]:
             raise RcnnError(f"{path}: larger than the limit of {MAX_IMAGE_BYTES >> 30} GB")
         if path.suffix.lower() in UNREAD_SUFFIXES:
             raise RcnnError(f"{path}: {path.suffix[1:].upper()} images are not read; convert it to JPEG or PNG")
+        if is_video(path):
+            raise RcnnError(f"{path}: this is a video, not an image; rcnn.read_video gives its frames")
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise RcnnError(too_large)
@@ -105,6 +126,8 @@ def load_image(source: ImageLike) -> np.ndarray:
         return _from_pil(source)
     if isinstance(source, np.ndarray):
         return _from_array(source)
+    if isinstance(source, Frame):
+        return _from_array(source.pixels)
     if not hasattr(source, "movedim"):
         raise RcnnError(f"expected a path, PIL image, array or tensor, not {type(source).__name__}")
     tensor = source.detach().cpu()

@@ -5,15 +5,18 @@ import io
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from rcnn.data.images import resize
 from rcnn.files import write_bytes
+from rcnn.masks import MaskedDetections
 from rcnn.regions import Detections
 
 _MIN_SIDE = 640  # smaller images are enlarged, so that captions do not hide them
+_MASK_OPACITY = np.uint8(130)  # of 255
 
 
 def class_colour(label: int) -> tuple[int, ...]:
@@ -36,6 +39,15 @@ def caption(canvas: ImageDraw.ImageDraw, text: str, x: float, y: float, size: in
     canvas.text((x + 2, y + 1), text, "black", font(size))
 
 
+def _tint_masks(picture: Image.Image, detections: MaskedDetections, scale: float) -> None:
+    for patch, label in zip(detections.patches(), detections["labels"].tolist(), strict=True):
+        height, width = patch.pixels.shape
+        x1, y1, x2, y2 = (round(scale * side) for side in (patch.x, patch.y, patch.x + width, patch.y + height))
+        if x2 > x1 and y2 > y1:
+            opacity = Image.fromarray(patch.pixels * _MASK_OPACITY).resize((x2 - x1, y2 - y1))
+            picture.paste(class_colour(label), (x1, y1, x2, y2), opacity)
+
+
 def draw(
     image: np.ndarray,
     detections: Detections,
@@ -44,11 +56,13 @@ def draw(
     truth: np.ndarray | None = None,
     longest_side: int | None = None,
 ) -> Image.Image:
-    """Draw each detection with its class and probability, over any `truth` boxes in thin white."""
+    """Draw each detection with its class, its probability and any mask, over any `truth` boxes in thin white."""
     height, width = image.shape[:2]
     side = longest_side or max(height, width, _MIN_SIDE)
     scale = side / max(height, width)
     picture = Image.fromarray(resize(image, (max(round(width * scale), 1), max(round(height * scale), 1))))
+    if "masks" in detections:
+        _tint_masks(picture, cast(MaskedDetections, detections), scale)
     canvas = ImageDraw.Draw(picture)
     for box in [] if truth is None else (truth * scale).tolist():
         canvas.rectangle(box, outline="white")
