@@ -17,8 +17,11 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from rcnn.masks import MaskedDetections, Patch
+from rcnn.data.formats import open_data
+from rcnn.data.loading import load_dataset
+from rcnn.masks import MaskedDetections
 from rcnn.model.tiling import Tiling
+from rcnn.patches import Patch
 from rcnn.reports import mask_formats
 from rcnn.reports.drawing import class_colour, draw
 
@@ -102,6 +105,25 @@ def test_every_output_holds_the_masks(detect, found):
     np.testing.assert_array_equal(Image.open("in/SegmentationClass/a.png"), np.select(masks, [2, 1, 2]))
     assert detect(found, "--masks", "in", "--json", "o.json") == 0
     assert len(json.loads(Path("o.json").read_text())) == 1
+
+
+@pytest.mark.parametrize("format", ["voc", "yolo", "coco"])
+def test_our_readers_get_the_masks_back(detect, found, format):
+    options = {"voc": "--voc in --masks in", "yolo": "--yolo in", "coco": "--coco c.json"}[format]
+    found = found.select(torch.tensor([0, 1]))
+    assert detect(found, *options.split()) == 0
+    if format == "coco":
+        lists = {"images": [{"id": "a", "file_name": "a.jpg"}], "categories": [{"id": n, "name": n} for n in "12"]}
+        Path("in/all.json").write_text(json.dumps({**lists, "annotations": json.loads(Path("c.json").read_text())}))
+    reader = open_data(Path("in"))
+    reader.with_masks = True
+    (record,) = load_dataset(reader, ["all"]).splits["all"]
+    expected, read = found["masks"].numpy(), np.zeros((2, *SIZE[::-1]), bool)
+    if format == "voc":  # a pixel of a map has one number
+        expected[1] &= ~expected[0]
+    for whole, mask in zip(read, record.masks, strict=True):
+        whole[mask.patch().place] = mask.patch().pixels
+    np.testing.assert_array_equal(read, expected)
 
 
 def test_an_image_with_no_objects_has_empty_outputs(detect):

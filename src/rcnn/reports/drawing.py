@@ -41,8 +41,7 @@ def caption(canvas: ImageDraw.ImageDraw, text: str, x: float, y: float, size: in
 
 def _tint_masks(picture: Image.Image, detections: MaskedDetections, scale: float) -> None:
     for patch, label in zip(detections.patches(), detections["labels"].tolist(), strict=True):
-        height, width = patch.pixels.shape
-        x1, y1, x2, y2 = (round(scale * side) for side in (patch.x, patch.y, patch.x + width, patch.y + height))
+        x1, y1, x2, y2 = (round(scale * side) for side in patch.box)
         if x2 > x1 and y2 > y1:
             opacity = Image.fromarray(patch.pixels * _MASK_OPACITY).resize((x2 - x1, y2 - y1))
             picture.paste(class_colour(label), (x1, y1, x2, y2), opacity)

@@ -13,7 +13,8 @@ import numpy as np
 
 from rcnn.boxes import Size
 from rcnn.data.images import Frame, is_video
-from rcnn.masks import MaskedDetections, Patch
+from rcnn.masks import MaskedDetections
+from rcnn.patches import Patch
 from rcnn.regions import Detections, as_arrays
 
 

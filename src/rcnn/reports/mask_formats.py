@@ -10,7 +10,7 @@ from pycocotools import mask as coco_mask
 from scipy.spatial import KDTree
 
 from rcnn.boxes import Size
-from rcnn.masks import Patch
+from rcnn.patches import Patch
 
 MOST_IN_A_PALETTE = 254  # 0 is the background, and 255 is VOC's void
 MOST_IN_A_PNG = 65_535
