@@ -105,4 +105,4 @@ def writers(to: Destinations, detector: Detector, sources: Sequence[Source]) -> 
             from rcnn.reports.drawn_video import to_drawn_videos  # FFmpeg is loaded only for videos
 
             wanted.append(enter(to_drawn_videos(to.draw, classes, _OUTPUTS)))
-        yield [writer for writer in wanted if writer] or [exports.to_terminal(classes)]
+        yield [writer for writer in wanted if callable(writer)] or [exports.to_terminal(classes)]

@@ -66,7 +66,7 @@ def _packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Pack
     """Yield the stream's packets. A cut-off file may just end, so its end is compared with its stated length."""
     reached, last_start, longest_step = 0.0, None, 0.1
     stated, streams = _stated_length(container, stream)
-    for packet in container.demux(streams):
+    for packet in container.demux(*streams):
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is not None:
             reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
@@ -109,7 +109,7 @@ def _as_shown(frame: av.VideoFrame, stream: VideoStream) -> np.ndarray:
     pixels = frame.to_ndarray(format="rgb24", width=width)
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         # The stored pixel (x, y) is shown at (a x + c y, b x + d y).
-        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if abs(b) > abs(a):
             pixels, a, d = pixels.swapaxes(0, 1), c, b
         pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
