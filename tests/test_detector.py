@@ -124,3 +124,15 @@ def test_detecting_needs_no_training_library_and_no_network(run_dir, photo, monk
 def test_help_does_not_import_torch():
     code = "from rcnn.cli.app import app\nfor c in [], ['train']: app([*c, '--help'], standalone_mode=False)"
     assert "torch" not in imported_by(code)
+
+
+def test_a_stream_is_lazy_and_batches_give_what_single_images_give(learned_run, blocks, monkeypatch):
+    detector, read = Detector.load(learned_run), []
+    images = [load_image(path) for path in sorted((blocks / "test").glob("*.png"))[:5]]
+    images[1:3] = images[1][:60], np.tile(images[2], (3, 3, 1))  # another shape, and a mosaic
+    expected = detector(images)
+    monkeypatch.setattr(Detector, "batch_size", 4)  # as on a GPU
+    results = detector.stream(read.append(image) or image for image in images)
+    first = next(results)
+    assert len(read) == 4 and torch.is_grad_enabled()
+    torch.testing.assert_close([first, *results], expected, atol=0.01, rtol=0)

@@ -16,5 +16,5 @@ def test_an_int8_copy_gives_nearly_the_same_features_and_score(run_dir, detector
     assert 0 < (exact - rounded).norm() / exact.norm() < 0.1
     assert rcnn("evaluate", "int8.safetensors", "--data", shapes, "--json", "scores.json") == 0
     assert json.loads((tmp_path / "scores.json").read_text())["map"] == pytest.approx(metrics(run_dir)["map"], abs=0.05)
-    with pytest.raises(RcnnError, match="only a float detector"):
+    with pytest.raises(RcnnError, match="an int8 trunk already"):
         small.quantise([photo])

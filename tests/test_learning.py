@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_saved_as_scored, train
 
 SHARED = "regions=shared image_size=256 finetune.lr=0.003 finetune.steps=80"
-FAST = "experiment=fast backbone.stages=[1] image_size=140 views.count=100 views.side=112 precision=float32"
+FAST = "experiment=fast backbone.stages=[1] image_size=140 views.count=100 views.side=112"
 SHORT = "proposer_training.steps=100 refiner_training.steps=150 refiner.width=16"
 
 
@@ -26,7 +26,7 @@ def test_the_method_finds_the_blocks_and_regression_makes_their_boxes_tight(bloc
         f"{SHARED} postprocess.vote_iou=0.5 postprocess.second_pass=20 bbox.shared_lambda=100",
         "regions=shared image_size=256 finetune.steps=0 warp=isotropic_context",
         "regions=shared image_size=128 finetune.train_trunk=true finetune.images_per_batch=2",
-        f"{FAST} {SHORT} bbox.enabled=true postprocess.second_pass=5",
+        f"{FAST} {SHORT} precision=float32 bbox.enabled=true postprocess.second_pass=5",
         f"{FAST} proposals=fast refine=none postprocess.vote_iou=0.5 finetune.steps=80",
         f"proposals=learned proposals.width=32 refine=edges {SHORT}",
     ],

@@ -20,6 +20,7 @@ from pycocotools import mask as coco_mask
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.masks import MaskedDetections
+from rcnn.model.interface import Prepared
 from rcnn.model.tiling import Tiling
 from rcnn.patches import Patch
 from rcnn.reports import mask_formats
@@ -60,8 +61,8 @@ def detect(monkeypatch):
             tiling=Tiling("off", 100),
             proposer=None,
             feeder_threads=2,
-            prepare=lambda pixels, proposals, tiling: (torch.from_numpy(pixels), None),
-            detect=lambda pixels, regions, min_score, tiling: found,
+            prepare=lambda pixels, proposals, tiling: Prepared(torch.from_numpy(pixels), None),
+            detect=lambda images, min_score, tiling: (found for _ in images),
         )
         monkeypatch.setattr("rcnn.cli.detect.load_detector", lambda path, device: detector)
         Path("in").mkdir(exist_ok=True)

@@ -1,14 +1,12 @@
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-from helpers import REPO, random_boxes
+from helpers import random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou, nms
 
-from rcnn import Detector, Regions
-from rcnn.data.images import load_image
+from rcnn import Regions
 from rcnn.model.stages import MARGIN_LOG_ODDS, Calibrate, SoftmaxScore
 from rcnn.model.suppression import Suppress, Suppression
 
@@ -84,23 +82,3 @@ def test_probabilities_keep_the_order_even_of_very_sure_scores():
     probabilities = stage.probabilities(scores, torch.zeros(400, dtype=torch.long))
     assert (probabilities.diff() > 0).all() and probabilities[-1] < 1
     torch.testing.assert_close(probabilities[:220], (12 * scores[:220]).sigmoid())
-
-
-class WithProposals(torch.nn.Module):
-    def __init__(self, detector):
-        super().__init__()
-        self.detector = detector
-
-    def forward(self, image, boxes):
-        return tuple(self.detector.forward(image, Regions(boxes)).fields.values())
-
-
-def test_every_stage_exports_and_the_graph_works_on_another_image():
-    detector = Detector.load(REPO / "tests/stored/format-2/shared")  # it has two passes, voting and soft suppression
-    image = torch.from_numpy(load_image(REPO / "tests/stored/image.png"))
-    model, other = WithProposals(detector).eval(), image.flip(1)
-    boxes, others = (detector.propose(pixels.numpy())[1][:40] for pixels in (image, other))
-    torch.onnx.export(model, (image, boxes), "graph.onnx", input_names=["image", "boxes"], dynamo=True, verbose=False)
-    outputs = onnxruntime.InferenceSession("graph.onnx").run(None, {"image": other.numpy(), "boxes": others.numpy()})
-    for found, expected in zip(outputs, model(other, others), strict=True):
-        np.testing.assert_allclose(found[:5], expected[:5], atol=0.02, rtol=0.005)

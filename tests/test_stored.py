@@ -33,7 +33,7 @@ def test_a_stored_detector_finds_what_it_found_also_when_saved_again(name):
 
 
 def test_stored_runs_are_compared(capsys):
-    runs = [STORED / "format-1", STORED / "format-2/crop"]
+    runs = [STORED / "format-1", STORED / "format-2/crop", STORED / "format-3"]
     assert rcnn("compare", *runs) == 0
     table = capsys.readouterr().out
     assert all(f"{metrics(run)['map']:.3f}" in table for run in runs)
@@ -59,4 +59,4 @@ def test_an_int8_graph_may_not_read_another_file(tmp_path):
     with safetensors.safe_open(source, "pt") as stored:
         safetensors.torch.save_file(tensors, "d.safetensors", stored.metadata())
     with pytest.raises(RcnnError, match="data in another file"):
-        Detector.load("d.safetensors")
+        Detector.load("d.safetensors")(STORED / "image.png")

@@ -14,7 +14,8 @@ from rcnn import Detector, RcnnError, Regions
 from rcnn.boxes import clip, has_area
 from rcnn.cli.launch import compose
 from rcnn.data.records import Dataset
-from rcnn.model.tiling import LARGEST_PASS, ObjectSizes, Tiling, spans
+from rcnn.model.passes import TileSizes, plan_passes
+from rcnn.model.tiling import LARGEST_PASS, ObjectSizes, Tiling
 from rcnn.pipeline.views import choose_tiling
 
 FAST = compose(["experiment=fast"])
@@ -22,7 +23,8 @@ FAST = compose(["experiment=fast"])
 
 @given(st.integers(1, 5000), st.integers(40, 700), st.floats(0, 1 / 3))
 def test_spans_cover_a_length_and_overlap(length, tile, share):
-    starts, ends = np.array(spans(length, tile, tile * share)).T
+    size, scale = torch.tensor([length, 1.0]).double(), torch.tensor(1.0).double()
+    starts, _, ends, *_ = plan_passes(size, scale, TileSizes(tile, tile, tile * share, longest_object=0)).numpy().T
     assert (starts[0], ends[-1]) == (0, length) and (ends - starts).max() <= tile + 1
     assert (ends[:-1] - starts[1:] >= tile * share - 1).all()
 

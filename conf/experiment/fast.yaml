@@ -10,7 +10,7 @@ min_object_size: 18
 tiles: auto
 standardise: true
 padding: 40
-precision: mixed
+precision: int8
 classifier: softmax
 refine: edges
 

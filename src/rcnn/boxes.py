@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_area, box_convert, box_iou, clip_boxes_to_image
+from torchvision.ops import batched_nms, box_area, box_convert, box_iou, clip_boxes_to_image, nms
 
 Size = tuple[int, int]
 """A size is a width and a height."""
@@ -15,6 +15,11 @@ MAX_LOG_GROWTH = math.log(100)
 def size_of(image: Tensor) -> Size:
     """Return the size of an `[H, W, C]` image or map."""
     return image.shape[1], image.shape[0]
+
+
+def with_whole_image(boxes: Tensor, size: Size) -> Tensor:
+    """Return the boxes, and then one of the whole image, which spares a network an empty batch."""
+    return torch.cat([boxes, torch.tensor([[0, 0, *size]], dtype=boxes.dtype, device=boxes.device)])
 
 
 def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,3 +91,12 @@ def paired_iou(first: Tensor, second: Tensor) -> Tensor:
 def covered_fraction(boxes: Tensor, regions: Tensor) -> Tensor:
     """Return, as `[N, M]`, the part of each box's area that lies inside each region."""
     return shared_area(boxes[:, None], regions) / box_area(boxes)[:, None]
+
+
+def nms_by_class(boxes: Tensor, scores: Tensor, labels: Tensor, max_iou: float) -> Tensor:
+    """Return, best first, the rows of the boxes that no better, kept box of their class overlaps by over `max_iou`."""
+    if not torch.compiler.is_exporting():
+        return batched_nms(boxes, scores, labels, max_iou)
+    # A graph cannot loop over the classes, so it moves each class's boxes to a place of their own.
+    spacing = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+    return nms(boxes + (labels * spacing)[:, None], scores, max_iou)

@@ -39,7 +39,7 @@ class Sources:
             backbone.architecture.stages,
             backbone.architecture.extra_stages,
             encoder.std,
-            encoder.uses_bfloat16,
+            encoder.device.type if encoder.is_int8 else encoder.uses_bfloat16,  # these decide how the trunk computes
         )
         weights = backbone.trunk.state_dict(), encoder.standardise.state_dict()
         self.trunk_digest = digest(*weights, network, encoding.image_size, encoding.mean)

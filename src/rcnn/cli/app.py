@@ -28,6 +28,7 @@ Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides and flags
 DetectorPath = Annotated[Path, Argument(metavar="DETECTOR", help="A detector file, or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 Format = Annotated[str | None, Option(help="voc, coco, yolo, labelme or cvat. Default: told from the files.")]
+MinScore = Annotated[float | None, Option(min=0, max=1, help="Default: each class's own threshold.")]
 Proposals = Annotated[Path | None, Option(help="A .json or .npz of boxes by image, in place of the proposer's.")]
 
 
@@ -99,7 +100,7 @@ def detect(
     yolo: Annotated[Path | None, Option(help="Write YOLO labels into this folder.")] = None,
     masks: Annotated[Path | None, Option(help="Write class and object maps as PNGs into this folder.")] = None,
     every: Annotated[int, Option(min=1, metavar="N", help="Take every Nth frame of a video.")] = 1,
-    min_score: Annotated[float | None, Option(min=0, max=1, help="Default: each class's own threshold.")] = None,
+    min_score: MinScore = None,
     tiles: Annotated[str | None, Option(help="auto, off, or a tile's side in pixels. Default: as trained.")] = None,
     proposals: Proposals = None,
     device: Device = None,
@@ -117,14 +118,29 @@ def detect(
 @app.command()
 def quantise(
     detector: DetectorPath,
-    images: Annotated[Path, Argument(help="A folder of typical images, such as the training set's.")],
     out: Annotated[Path, Option(help="The new detector file.")],
+    images: Annotated[Path | None, Argument(help="A folder of typical images, which a CNN's trunk needs.")] = None,
 ) -> None:
-    """Copy a regions=crop detector with an int8 trunk, which is quicker on a CPU. Needs rcnn[int8]."""
+    """Copy a detector with an int8 trunk, which is quicker on a CPU."""
     with _starting():
-        from rcnn.cli.quantise import quantise
+        from rcnn.cli.export import quantise
 
     quantise(detector, images, out)
+
+
+@app.command()
+def export(
+    detector: DetectorPath,
+    onnx: Annotated[Path, Option(metavar="FILE", help="The ONNX file to write.")],
+    int8: Annotated[bool, Option("--int8", help="Store the trunk in int8: smaller, and quicker on a CPU.")] = False,
+    min_score: MinScore = None,
+    images: Annotated[Path | None, Option(metavar="FOLDER", help="Typical images, for the check and for int8.")] = None,
+) -> None:
+    """Write one ONNX graph from pixels to final boxes, which runs with ONNX Runtime alone."""
+    with _starting():
+        from rcnn.cli.export import export
+
+    export(detector, onnx, int8=int8, min_score=min_score, images=images)
 
 
 @app.command()
@@ -191,10 +207,10 @@ def units(
 ) -> None:
     """Show the regions that pool5 units respond to most."""
     with _starting():
-        from rcnn.cli.detect import load_detector
+        from rcnn.cli.detect import load_torch_detector
         from rcnn.cli.units import show_units
 
-    show_units(load_detector(detector, device), data, split, unit or [], count, top, out)
+    show_units(load_torch_detector(detector, device), data, split, unit or [], count, top, out)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from pathlib import Path
 from rcnn.data.images import is_video
 from rcnn.data.text import read_lines
 from rcnn.errors import RcnnError
-from rcnn.model.detector import Detector
+from rcnn.model.interface import BaseDetector
 from rcnn.outputs import Outputs
 from rcnn.reports import exports, image_files
 from rcnn.reports.found import Source, Writer, output_file
@@ -70,7 +70,7 @@ def _pictures(to: Destinations, source: Source) -> list[Path]:
     return pictures
 
 
-def check(to: Destinations, detector: Detector, sources: Sequence[Source], other_inputs: Sequence[Path]) -> None:
+def check(to: Destinations, detector: BaseDetector, sources: Sequence[Source], other_inputs: Sequence[Path]) -> None:
     """Refuse, before any work, the outputs that the detector cannot give or that would replace a user's file."""
     if to.masks and not detector.has_masks:
         raise RcnnError("--masks needs a detector with masks; train one with masks=head")
@@ -82,7 +82,7 @@ def check(to: Destinations, detector: Detector, sources: Sequence[Source], other
 
 
 @contextmanager
-def writers(to: Destinations, detector: Detector, sources: Sequence[Source]) -> Iterator[list[Writer]]:
+def writers(to: Destinations, detector: BaseDetector, sources: Sequence[Source]) -> Iterator[list[Writer]]:
     """Yield a writer for each output, or one for the terminal. Tables and videos are complete when the block ends."""
     classes, has_videos = detector.classes, any(is_video(source.path) for source in sources)
     columns = exports.FRAME_COLUMNS if has_videos else exports.IMAGE_COLUMNS

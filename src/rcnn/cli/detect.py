@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from itertools import tee
 from pathlib import Path
 
 import torch
@@ -11,20 +12,30 @@ from rcnn.cli.destinations import Destinations, check, writers
 from rcnn.cli.sources import Picture, expected_pictures, find_sources, pictures
 from rcnn.data.images import is_video, load_image
 from rcnn.errors import RcnnError, refuse
+from rcnn.inference.onnx_detector import OnnxDetector
 from rcnn.model.detector import Detector
+from rcnn.model.interface import BaseDetector, Prepared
 from rcnn.progress import map_in_threads, track
 from rcnn.proposals.stored import GivenProposals, ProposalsFile, StoredProposals
-from rcnn.regions import Regions
 from rcnn.reports.found import Found
 
 log = logging.getLogger(__name__)
 
 
-def load_detector(path: Path, device: str | None) -> Detector:
+def load_detector(path: Path, device: str | None) -> BaseDetector:
+    """Load a detector file, a run folder's, or an exported graph."""
+    if path.suffix.lower() != ".onnx":
+        return load_torch_detector(path, device)
+    if device not in (None, "cpu"):
+        raise RcnnError(f"rcnn runs an ONNX file on the CPU; for {device}, give the detector that it was made from")
+    return OnnxDetector(path)
+
+
+def load_torch_detector(path: Path, device: str | None) -> Detector:
     return Detector.load(path, device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _stored_proposals(detector: Detector, proposals: Path | None, files: Sequence[Path]) -> StoredProposals | None:
+def _stored_proposals(detector: BaseDetector, proposals: Path | None, files: Sequence[Path]) -> StoredProposals | None:
     if proposals:
         refuse([f"{path} is a video, whose frames it cannot list" for path in filter(is_video, files)], "--proposals")
         return StoredProposals(ProposalsFile(str(proposals)), files)
@@ -35,7 +46,7 @@ def _stored_proposals(detector: Detector, proposals: Path | None, files: Sequenc
 
 
 def detect(
-    detector: Detector,
+    detector: BaseDetector,
     paths: Sequence[Path],
     to: Destinations,
     min_score: float | None,
@@ -51,21 +62,23 @@ def detect(
     failures: list[str] = []
     done: Counter[str] = Counter()
 
-    def prepare(picture: Picture) -> tuple[Picture, torch.Tensor, Regions | None] | None:
+    def prepare(picture: Picture) -> tuple[Picture, Prepared] | None:
         source, frame = picture
         try:
             pixels = load_image(frame or source.path)
             boxes = stored.of(source.path, (pixels.shape[1], pixels.shape[0])) if stored else None
-            return picture, *detector.prepare(pixels, boxes, tiling)
+            return picture, detector.prepare(pixels, boxes, tiling)
         except RcnnError as error:
             failures.append(str(error))
             return None
 
     prepared = map_in_threads(prepare, pictures(sources, every, failures), detector.feeder_threads)
     total = sum(expected_pictures(source, every) for source in sources)
+    ready, to_detect = tee(filter(None, track(prepared, "Detecting", total)))
+    results = detector.detect((image for _, image in to_detect), min_score, tiling)
     with writers(to, detector, sources) as outputs:
-        for (source, frame), pixels, regions in filter(None, track(prepared, "Detecting", total)):
-            found = Found(source, frame, pixels.numpy(), detector.detect(pixels, regions, min_score, tiling))
+        for detections, ((source, frame), image) in zip(results, ready, strict=True):
+            found = Found(source, frame, image.pixels.numpy(), detections)
             for write in outputs:
                 write(found)
             done["frames" if frame else "images"] += 1

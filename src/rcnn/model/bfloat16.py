@@ -12,6 +12,11 @@ _QUERIES = 1024  # at a time, so that memory grows with the tokens and not with 
 _rounded_weights = WeakIdKeyDictionary()
 
 
+def has_bfloat16() -> bool:
+    """Tell whether this CPU computes in bfloat16. With `ONEDNN_MAX_CPU_ISA=AVX2`, torch uses none that does."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def _rounded(weight: Tensor) -> Tensor:
     """A frozen weight in bfloat16. Autocast would round it again on every pass."""
     if weight.requires_grad or weight.is_inference() or weight.dtype != torch.float32:

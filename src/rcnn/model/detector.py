@@ -1,42 +1,35 @@
 """A detector is an encoder, a proposer and a list of stages."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Self, cast, overload
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rcnn.boxes import covered_fraction, size_of
+from rcnn.boxes import size_of
 from rcnn.data.images import ImageLike, load_image
 from rcnn.errors import RcnnError
-from rcnn.masks import MaskedDetections, as_detections, class_map
 from rcnn.model.catalogue import describe, rebuild, stored_proposer
-from rcnn.model.encoder import CropEncoder, Encoder
-from rcnn.model.int8 import quantised
+from rcnn.model.encoder import Encoder
+from rcnn.model.int8 import needs_examples, quantised
+from rcnn.model.interface import BaseDetector, Prepared
 from rcnn.model.mask_head import MaskHead, MaskStage
 from rcnn.model.stages import Stage
 from rcnn.model.storage import Header, read_detector, write_detector
-from rcnn.model.tiling import Pass, Tiles, Tiling
-from rcnn.progress import map_in_threads
-from rcnn.proposals.base import Proposer, checked_boxes
-from rcnn.regions import Detections, Regions
+from rcnn.model.tiling import Tiling
+from rcnn.parts import Maps
+from rcnn.proposals.base import Proposer
+from rcnn.regions import Regions
 
 FILE_NAME = "detector.safetensors"
 _CALIBRATION_CROPS = 256
 
-Boxes = Tensor | np.ndarray
 
-
-class Detector(nn.Module):
-    """A trained R-CNN. `Detector.load(path)(image)` gives boxes, probabilities and labels, and masks if it has them.
-
-    `category_ids` has each class's id in the data that it was trained on, and `images` has the digests of the image
-    files that its run used, by role: train, val and test.
-    """
+class Detector(BaseDetector):
+    """This is a trained R-CNN. `Detector.load(path)(image)` detects in an image, as `BaseDetector` describes."""
 
     def __init__(
         self,
@@ -48,11 +41,9 @@ class Detector(nn.Module):
         images: dict[str, list[str]] | None = None,
         tiling: Tiling | None = None,
     ) -> None:
-        super().__init__()
-        self.encoder, self.proposer, self.stages = encoder, proposer, nn.ModuleList(stages)
-        self.classes, self.category_ids = list(classes), list(category_ids or range(1, len(classes) + 1))
-        self.images, self.tiling = images or {}, tiling or Tiling("off", encoder.encoding.image_size)
-        self.min_scores = nn.Buffer(torch.full((len(classes),), 0.5))
+        tiling = tiling or Tiling("off", encoder.encoding.image_size)
+        super().__init__(proposer, classes, category_ids, images or {}, tiling)
+        self.encoder, self.stages = encoder, nn.ModuleList(stages)
         self.eval()
 
     def forward(
@@ -60,13 +51,14 @@ class Detector(nn.Module):
         image: Tensor,
         proposals: Regions | None = None,
         working_side: int | None = None,
-        min_score: float | None = None,
+        min_score: float | Tensor | None = None,
+        maps: Maps | None = None,
     ) -> Regions:
-        """Make one pass over a uint8 `[H, W, 3]` image. `proposals` stand in for the proposer's.
+        """Make one pass over a uint8 `[H, W, 3]` image. Its `maps` and `proposals` may have been computed ahead.
 
         Every detection is returned, but a mask head spends time only on those that `passes_threshold` will keep.
         """
-        maps = self.encoder(image, working_side)
+        maps = self.encoder(image, working_side) if maps is None else maps
         regions = self.proposer(image, maps) if proposals is None else proposals
         for stage in self.stages:
             if isinstance(stage, MaskHead):
@@ -74,73 +66,18 @@ class Detector(nn.Module):
             regions = stage(regions, maps, self.encoder)
         return regions
 
-    def passes_threshold(self, found: Regions, min_score: float | None = None) -> Tensor:
-        """Tell which detections score at least `min_score` or, if that is None, their class's own threshold."""
-        return found.scores >= (self.min_scores[found.labels] if min_score is None else min_score)
-
-    @overload
-    def __call__(
-        self,
-        image: ImageLike,
-        min_score: float | None = None,
-        proposals: Boxes | None = None,
-        tiles: Tiles | None = None,
-    ) -> Detections: ...
-
-    @overload
-    def __call__(
-        self,
-        image: list[ImageLike] | tuple[ImageLike, ...],
-        min_score: float | None = None,
-        proposals: Sequence[Boxes] | None = None,
-        tiles: Tiles | None = None,
-    ) -> list[Detections]: ...
-
-    def __call__(self, image, min_score=None, proposals=None, tiles=None):  # type: ignore[no-untyped-def]
-        """Detect in one image of any kind, or in each of a list or 4-D batch of images.
-
-        `min_score` is a probability; None uses each class's own threshold. `proposals` are `[N, 4]` xyxy
-        boxes to use in place of the proposer's. `tiles` is "auto", "off" or a tile's side in the image's pixels,
-        in place of the stored choice. The results are on the CPU. With masks, they are `MaskedDetections`.
-        """
-        if min_score is not None and not 0 <= min_score <= 1:
-            raise RcnnError(f"min_score is a probability, from 0 to 1; got {min_score}")
-        tiling = self.tiling.with_tiles(tiles)
-        if not isinstance(image, list | tuple) and getattr(image, "ndim", 0) != 4:
-            return self.detect(*self.prepare(image, proposals, tiling), min_score, tiling)
-        proposals = [None] * len(image) if proposals is None else proposals
-        if len(proposals) != len(image):
-            raise RcnnError(f"got {len(image)} images but {len(proposals)} sets of proposals")
-        pairs = zip(image, proposals, strict=True)
-        prepared = map_in_threads(lambda pair: self.prepare(pair[0], pair[1], tiling), pairs, self.feeder_threads)
-        return [self.detect(pixels, regions, min_score, tiling) for pixels, regions in prepared]
-
-    def prepare(self, image: ImageLike, proposals: Boxes | None, tiling: Tiling) -> tuple[Tensor, Regions | None]:
-        """Do what needs no network, and so can run ahead of it: read an image, and search it if that is possible."""
-        pixels = torch.from_numpy(load_image(image))
-        if proposals is not None:
-            return pixels, Regions(checked_boxes(proposals, size_of(pixels), "proposals"))
-        can_search = not self.proposer.reads_maps and tiling.takes_one_pass(size_of(pixels))
-        return pixels, self.proposer(pixels, {}) if can_search else None
-
-    @torch.no_grad()
-    def detect(self, pixels: Tensor, proposals: Regions | None, min_score: float | None, tiling: Tiling) -> Detections:
-        """Run `forward` on each pass over a prepared image, and keep the detections that pass the thresholds."""
-        found = tiling.detect(size_of(pixels), partial(self.run_pass, pixels, proposals, min_score))
-        return as_detections(found[self.passes_threshold(found, min_score)], size_of(pixels))
-
-    def segment(self, image: ImageLike, tiles: Tiles | None = None) -> Tensor:
-        """Return an image's `[H, W]` class map, in which 0 is the background and class k is k + 1."""
-        if getattr(image, "ndim", 0) == 4 or isinstance(image, list | tuple):
-            raise RcnnError("segment takes one image; call it for each image of a batch")
-        found = self(image, self.paste_threshold, tiles=tiles)
-        return torch.from_numpy(class_map(cast(MaskedDetections, found))).long()
-
-    def run_pass(self, pixels: Tensor, proposals: Regions | None, min_score: float | None, one: Pass) -> Regions:
-        if proposals is not None:
-            is_inside = covered_fraction(proposals.boxes, proposals.boxes.new_tensor([one.window]))[:, 0] > 0.999
-            proposals = proposals[is_inside].shift(-one.window[0], -one.window[1]).to(self.device)
-        return super().__call__(one.cut(pixels).to(self.device), proposals, one.working_side, min_score)
+    def encode_ahead(self, images: list[Prepared], tiling: Tiling) -> list[Prepared]:
+        by_shape, images = defaultdict(list), list(images)
+        for place, image in enumerate(images):
+            if tiling.takes_one_pass(size_of(image.pixels)):
+                (one,), whole = tiling.passes(size_of(image.pixels)), image.pixels.to(self.device)
+                pixels = self.encoder.scaled(whole, torch.tensor(one.working_side))
+                by_shape[pixels.shape].append((place, whole, pixels))
+        for group in by_shape.values():
+            places, wholes, scaled = zip(*group, strict=True)
+            for place, maps in zip(places, self.encoder.maps_of(wholes, scaled), strict=True):
+                images[place] = images[place]._replace(pixels=maps["image"], maps=maps)
+        return images
 
     @torch.no_grad()
     def propose(self, image: ImageLike) -> tuple[Tensor, Tensor]:
@@ -148,25 +85,8 @@ class Detector(nn.Module):
         maps = self.encoder(torch.from_numpy(load_image(image)).to(self.device))
         return maps[self.encoder.source], self.proposer(maps["image"], maps).boxes
 
-    @property
-    def feeder_threads(self) -> int:
-        """This many images are prepared at once. On a CPU, the network has a use for every core."""
-        return 1 if self.device.type == "cpu" else min(torch.get_num_threads(), 8)
-
-    @property
-    def thresholds(self) -> dict[str, float]:
-        return dict(zip(self.classes, self.min_scores.tolist(), strict=True))
-
-    @property
-    def has_masks(self) -> bool:
-        return any(isinstance(stage, MaskStage) for stage in self.stages[-1:])
-
-    @property
-    def paste_threshold(self) -> float:
-        """`segment` pastes the masks of the detections that score at least this."""
-        if not self.has_masks:
-            raise RcnnError("this detector has no masks; train one with masks=head")
-        return cast(MaskStage, self.stages[-1]).paste_threshold.item()
+    def stored_paste_threshold(self) -> float | None:
+        return next((stage.paste_threshold.item() for stage in self.stages if isinstance(stage, MaskStage)), None)
 
     @property
     def device(self) -> torch.device:
@@ -179,20 +99,27 @@ class Detector(nn.Module):
             raise RcnnError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from error
         return super().to(device)
 
-    def quantise(self, images: Sequence[ImageLike]) -> Self:
-        """Change the trunk to int8, which is quicker on a CPU. Its ranges are set on crops of a few typical images."""
+    def quantise(self, images: Sequence[ImageLike] = ()) -> Self:
+        """Give the trunk an int8 twin, which is quicker on a CPU. Convolutions need a few typical images for it."""
         encoder = self.to("cpu").encoder
-        if encoder.is_int8 or not isinstance(encoder, CropEncoder):
-            raise RcnnError("only a float detector with regions=crop can be quantised")
-        crops: list[Tensor] = []
-        for image in map(load_image, images):
-            source, boxes = self.propose(image)
-            some = boxes[:: max(len(boxes) * len(images) // _CALIBRATION_CROPS, 1)]
-            crops += encoder.sample(source, encoder.encoding.warp(some, (image.shape[1], image.shape[0])))
-        if not crops:
-            raise RcnnError("quantising needs an image that has proposals")
-        encoder.backbone.trunk = quantised(encoder.backbone.trunk, torch.stack(crops))
+        if encoder.is_int8:
+            raise RcnnError("this detector has an int8 trunk already")
+        trunk, examples = encoder.backbone.trunk, []
+        if needs_examples(trunk):
+            examples = [self._trunk_examples(image, _CALIBRATION_CROPS // len(images)) for image in images]
+            if not (examples := [batch for batch in examples if len(batch)]):
+                raise RcnnError("a convolutional trunk is quantised on a few typical images, which must have proposals")
+        encoder.backbone.trunk = quantised(trunk, encoder.trunk_input(), examples)
         return self
+
+    @torch.no_grad()
+    def _trunk_examples(self, image: ImageLike, crops: int) -> Tensor:
+        pixels = torch.from_numpy(load_image(image))
+        passes = self.tiling.passes(size_of(pixels))
+        middle = passes[len(passes) // 2]
+        maps = self.encoder(middle.cut(pixels), middle.working_side)
+        boxes = self.proposer(maps["image"], maps).boxes
+        return self.encoder.trunk_examples(maps, boxes[:: max(len(boxes) // max(crops, 1), 1)])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         parts = describe(self.encoder), describe(stored_proposer(self.proposer)), list(map(describe, self.stages))

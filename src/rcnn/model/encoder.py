@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from rcnn.boxes import Size, size_of
 from rcnn.model.backbone import Architecture, Backbone, flatten
-from rcnn.model.bfloat16 import FrozenBfloat16
+from rcnn.model.bfloat16 import FrozenBfloat16, has_bfloat16
+from rcnn.model.graphs import Input
 from rcnn.model.int8 import Int8Trunk
 from rcnn.model.packing import pack, unpack
 from rcnn.model.sampling import Mean, interpolate, normalise, resize, sample_map, sample_pixels
@@ -27,7 +28,7 @@ from rcnn.model.warp import Warp, Windows
 from rcnn.model.zoo import blank_backbone
 from rcnn.parts import Maps, Part
 
-Precision = Literal["auto", "float32", "mixed"]
+Precision = Literal["auto", "float32", "mixed", "int8"]
 _MIN_TRUNK_INPUT, _CNN_STRIDE = 64, 32
 
 
@@ -78,6 +79,25 @@ class Encoder(Part):
 
     def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
         """Return the maps of a uint8 `[H, W, 3]` image, at `working_side` or else at `image_size`."""
+        return self.maps_of([image], [self.scaled(image, torch.tensor(working_side or self.encoding.image_size))])[0]
+
+    def scaled(self, image: Tensor, working_side: Tensor) -> Tensor:
+        size = torch.tensor(size_of(image), dtype=torch.float64)
+        return resize(image, self.working_size(size, working_side / size.max()).long())
+
+    def working_size(self, size: Tensor, scale: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def maps_of(self, images: Sequence[Tensor], pixels: Sequence[Tensor]) -> list[Maps]:
+        """Return the maps of images, given each also as it is `scaled`. Those must all have one size."""
+        raise NotImplementedError
+
+    def trunk_input(self) -> Input:
+        """Describe what a graph of the trunk is given, with the channels last."""
+        raise NotImplementedError
+
+    def trunk_examples(self, maps: Maps, boxes: Tensor) -> Tensor:
+        """Return what the trunk is given for an image and these boxes."""
         raise NotImplementedError
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
@@ -115,7 +135,7 @@ class Encoder(Part):
         if self.device.type == "cuda":
             return self.encoding.precision != "float32" and torch.cuda.is_bf16_supported(including_emulation=False)
         is_cpu = self.device.type == "cpu"
-        return is_cpu and self.encoding.precision == "mixed" and torch.cpu._is_avx512_bf16_supported()
+        return is_cpu and self.encoding.precision in ("mixed", "int8") and has_bfloat16()
 
     def autocast(self) -> AbstractContextManager[Any]:
         """This wraps the network alone, so that box arithmetic stays in float32."""
@@ -125,20 +145,23 @@ class Encoder(Part):
     def is_int8(self) -> bool:
         return isinstance(self.backbone.trunk, Int8Trunk)
 
+    @property
+    def exact_trunk(self) -> nn.Module | None:
+        """This is the trunk in floats. An int8 detector of format 2 or 3 has none."""
+        trunk = self.backbone.trunk
+        return trunk.exact if isinstance(trunk, Int8Trunk) else trunk
+
     def settings(self) -> dict[str, Any]:
         architecture, encoding = asdict(self.backbone.architecture), asdict(self.encoding)
-        return {"architecture": architecture, "encoding": encoding, "int8": self.is_int8}
+        trunks = {"int8": self.is_int8, "floats": self.exact_trunk is not None}
+        return {"architecture": architecture, "encoding": encoding, **trunks}
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         backbone = blank_backbone(TypeAdapter(Architecture).validate_python(settings["architecture"]))
         if settings["int8"]:
-            backbone.trunk = Int8Trunk()
+            backbone.trunk = Int8Trunk(backbone.trunk if settings.get("floats") else None)
         return cls(backbone, TypeAdapter(Encoding).validate_python(settings["encoding"]))
-
-
-def _multiple(length: float, step: int) -> int:
-    return max(round(length / step), 1) * step
 
 
 class CropEncoder(Encoder):
@@ -146,12 +169,20 @@ class CropEncoder(Encoder):
 
     @property
     def crop_size(self) -> int:
-        return _multiple(self.backbone.architecture.crop_size, self.backbone.patch_size)
+        patch_size = self.backbone.patch_size
+        return max(round(self.backbone.architecture.crop_size / patch_size), 1) * patch_size
 
-    def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
-        width, height = size_of(image)
-        scale = min((working_side or self.encoding.image_size) / max(width, height), 1)
-        return {"image": image, "pixels": resize(image, (_multiple(width * scale, 1), _multiple(height * scale, 1)))}
+    def working_size(self, size: Tensor, scale: Tensor) -> Tensor:
+        return (size * scale.clamp(max=1)).round().clamp(min=1)
+
+    def maps_of(self, images: Sequence[Tensor], pixels: Sequence[Tensor]) -> list[Maps]:
+        return [{"image": image, "pixels": own} for image, own in zip(images, pixels, strict=True)]
+
+    def trunk_input(self) -> Input:
+        return Input(torch.zeros(2, self.crop_size, self.crop_size, 3), free_axes=(0,))
+
+    def trunk_examples(self, maps: Maps, boxes: Tensor) -> Tensor:
+        return self.sample(maps["pixels"], self.encoding.warp(boxes, size_of(maps["image"])))
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
         return sample_pixels(source, windows, self.crop_size, self.encoding.mean, self.std)
@@ -187,18 +218,32 @@ class CropEncoder(Encoder):
 class SharedEncoder(Encoder):
     kind, source = "shared", "trunk"
 
-    def forward(self, image: Tensor, working_side: int | None = None) -> Maps:
-        scale = (working_side or self.encoding.image_size) / max(size_of(image))
-        # Whole cells, so that the map covers exactly the image. Small patches are a hierarchy's first step.
-        cell = self.backbone.patch_size if self.backbone.patch_size > 4 else _CNN_STRIDE
-        width, height = (_multiple(max(side * scale, _MIN_TRUNK_INPUT), cell) for side in size_of(image))
-        pixels = resize(image, (width, height))
+    @property
+    def cell(self) -> int:
+        """The trunk's input is whole cells of this side, so that its map covers exactly the image."""
+        # Small patches are a hierarchy's first step.
+        return self.backbone.patch_size if self.backbone.patch_size > 4 else _CNN_STRIDE
+
+    def working_size(self, size: Tensor, scale: Tensor) -> Tensor:
+        return ((size * scale).clamp(min=_MIN_TRUNK_INPUT) / self.cell).round() * self.cell
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
         mean, std = torch.tensor([self.encoding.mean, self.std], device=pixels.device)
-        is_frozen_on_cpu = self.uses_bfloat16 and pixels.is_cpu and not torch.is_grad_enabled()
+        return ((pixels - mean) / std).permute(0, 3, 1, 2)
+
+    def maps_of(self, images: Sequence[Tensor], pixels: Sequence[Tensor]) -> list[Maps]:
+        is_frozen_on_cpu = self.uses_bfloat16 and pixels[0].is_cpu and not torch.is_grad_enabled()
         with self.autocast(), FrozenBfloat16() if is_frozen_on_cpu else nullcontext():
-            trunk = self.backbone.trunk(((pixels - mean) / std)[None].permute(0, 3, 1, 2))
-        trunk = self.standardise(trunk[0].permute(1, 2, 0)).contiguous()
-        return {"image": image, "pixels": pixels, "trunk": trunk if trunk.requires_grad else trunk.half()}  # as cached
+            trunks = self.backbone.trunk(self._normalised(torch.stack(list(pixels))))
+        trunks = self.standardise(trunks.permute(0, 2, 3, 1)).contiguous()
+        trunks = trunks if trunks.requires_grad else trunks.half()  # as cached
+        return [{"image": images[row], "pixels": own, "trunk": trunks[row]} for row, own in enumerate(pixels)]
+
+    def trunk_input(self) -> Input:
+        return Input(torch.zeros(1, 7 * self.cell, 9 * self.cell, 3), free_axes=(1, 2))
+
+    def trunk_examples(self, maps: Maps, boxes: Tensor) -> Tensor:
+        return self._normalised(maps["pixels"][None])
 
     def sample(self, source: Tensor, windows: Windows) -> Tensor:
         return sample_map(source[..., self.backbone.extra_channels :], windows, self.backbone.grid)

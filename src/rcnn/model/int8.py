@@ -1,71 +1,57 @@
 """A trunk with 8-bit weights and activations, exported from the torch one and run by ONNX Runtime."""
 
-import tempfile
-import warnings
-from importlib.util import find_spec
-from pathlib import Path
-from types import SimpleNamespace
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import onnx
+import onnxruntime
 import torch
 from torch import Tensor, nn
 
 from rcnn.errors import RcnnError
-
-_CALIBRATION_BATCH = 16
-
-
-def _require(*packages: str) -> None:
-    if not all(map(find_spec, packages)):
-        raise RcnnError(f"int8 needs the extra of that name: pip install {' '.join(packages)}")
-
-
-def _self_contained(graph: bytes) -> bytes:
-    """Return an ONNX model without its exporter's notes, which hold local paths. Refuse one that names other files."""
-    import onnx
-    from google.protobuf.message import Message
-
-    model = onnx.load_from_string(graph)
-    pending: list[Any] = [model]
-    while pending:
-        message = pending.pop()
-        is_external = isinstance(message, onnx.TensorProto) and (message.external_data or message.data_location)
-        if is_external or getattr(message, "op_type", "") == "EPContext":
-            raise ValueError("it refers to data in another file")
-        for field, value in message.ListFields():
-            if field.name == "metadata_props":
-                message.ClearField(field.name)
-            elif field.message_type:
-                pending += [value] if isinstance(value, Message) else value
-    return model.SerializeToString()
+from rcnn.model.graphs import Input, open_session, parse, trace, with_int8_convolutions, with_int8_matrices
 
 
 class Int8Trunk(nn.Module):
-    """The trunk's state is the bytes of an ONNX model, whose input and output have their channels last."""
+    """On a CPU this runs `graph`, the bytes of an ONNX model. A GPU runs the `exact` trunk that it was made from.
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        self.load_graph(state.pop(f"{prefix}graph").numpy().tobytes())
+    Detector files up to format 3 kept no exact trunk beside the graph, and so they run the graph everywhere.
+    """
 
-    def load_graph(self, graph: bytes) -> None:
-        _require("onnx", "onnxruntime")
-        import onnxruntime
+    def __init__(self, exact: nn.Module | None, graph: bytes = b"") -> None:
+        super().__init__()
+        self.exact, self.graph = exact, graph
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.add_session_config_entry("session.load_model_format", "ONNX")  # the format that was checked
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-        if not torch.cpu._is_vnni_supported():  # the quick kernels' sums would overflow
-            options.add_session_config_entry("session.x64quantprecision", "1")
+    @cached_property
+    def session(self) -> onnxruntime.InferenceSession:
         try:
-            graph = _self_contained(graph)
-            self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            return open_session(parse(self.graph))
         except Exception as error:  # neither library's errors have a base of their own
             raise RcnnError(f"the int8 trunk cannot be loaded: {error}") from error
-        self.graph = nn.Buffer(torch.frombuffer(bytearray(graph), dtype=torch.uint8))
 
-    def forward(self, crops: Tensor) -> Tensor:
-        (maps,) = self.session.run(None, {"crops": crops.permute(0, 2, 3, 1).contiguous().cpu().numpy()})
-        return torch.from_numpy(maps).permute(0, 3, 1, 2).to(crops.device)
+    def forward(self, images: Tensor) -> Tensor:
+        if self.exact is not None and not images.is_cpu:
+            return self.exact(images)
+        name = self.session.get_inputs()[0].name
+        (maps,) = self.session.run(None, {name: _channels_last(images).cpu().numpy()})
+        return torch.from_numpy(maps).permute(0, 3, 1, 2).to(images.device)
+
+    # The graph is no buffer, which would be copied to the GPU, and between ranks in every step.
+    def _save_to_state_dict(self, state: Any, prefix: str, *_: Any) -> None:
+        state[f"{prefix}graph"] = torch.frombuffer(bytearray(self.graph), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        if f"{prefix}graph" in state:
+            self.graph = state.pop(f"{prefix}graph").numpy().tobytes()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A session cannot be copied to another process, which opens its own."""
+        return {name: value for name, value in super().__getstate__().items() if name != "session"}
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1).contiguous()
 
 
 class _ChannelsLast(nn.Module):
@@ -75,37 +61,27 @@ class _ChannelsLast(nn.Module):
         super().__init__()
         self.trunk = trunk
 
-    def forward(self, crops: Tensor) -> Tensor:
-        return self.trunk(crops.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.trunk(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def quantised(trunk: nn.Module, crops: Tensor) -> Int8Trunk:
-    """Quantise a trunk. Each activation gets the range that it has on these `[N, 3, S, S]` crops."""
-    _require("onnx", "onnxruntime", "onnxscript")
-    from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
+def trace_trunk(trunk: nn.Module, images: Input) -> onnx.ModelProto:
+    """Return the float graph of a trunk. Its input and its output have their channels last, as `images` must."""
+    return trace(_ChannelsLast(trunk).eval(), images)
 
-    crops = crops.permute(0, 2, 3, 1).contiguous()
-    batches = ({"crops": batch.numpy()} for batch in crops.split(_CALIBRATION_BATCH))
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        exported, folded, result = (Path(folder, f"{name}.onnx") for name in ("exported", "folded", "result"))
-        torch.onnx.export(
-            _ChannelsLast(trunk).eval(),
-            (crops[[0, -1]],),  # a batch of one would be taken for a constant
-            exported,
-            input_names=["crops"],
-            dynamic_shapes=[{0: "batch"}],
-            dynamo=True,
-            external_data=False,
-            verbose=False,
-        )
-        quant_pre_process(exported, folded, skip_symbolic_shape=True)
-        quantize_static(
-            folded,
-            result,
-            SimpleNamespace(get_next=lambda: next(batches, None)),
-            per_channel=True,
-            activation_type=QuantType.QUInt8,
-        )
-        int8 = Int8Trunk()
-        int8.load_graph(result.read_bytes())
-    return int8
+
+def needs_examples(trunk: nn.Module) -> bool:
+    """A transformer is quantised from its weights alone. Convolutions are quick only if their ranges are known."""
+    convolved = sum(layer.weight.numel() for layer in trunk.modules() if isinstance(layer, nn.Conv2d))
+    multiplied = sum(layer.weight.numel() for layer in trunk.modules() if isinstance(layer, nn.Linear))
+    return convolved > multiplied
+
+
+def quantised(trunk: nn.Module, images: Input, examples: Sequence[Tensor] = ()) -> Int8Trunk:
+    """Quantise a trunk. If it `needs_examples`, they are typical `[N, 3, H, W]` inputs."""
+    model = trace_trunk(trunk, images)
+    if needs_examples(trunk):
+        model = with_int8_convolutions(model, (_channels_last(batch).numpy() for batch in examples))
+    else:
+        model = with_int8_matrices(model)
+    return Int8Trunk(trunk, model.SerializeToString())

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from rcnn.boxes import centres_and_sizes, from_centres, rescale, size_of
+from rcnn.boxes import centres_and_sizes, from_centres, rescale, size_of, with_whole_image
 from rcnn.layers import dense_map
 from rcnn.model.edge_network import GRID, WindowNetwork
 from rcnn.model.encoder import Encoder
@@ -76,8 +76,7 @@ class MaskHead(MaskStage):
         """Run the network on the regions that are marked `is_wanted`. The others' masks are empty."""
         pixels, size = maps["pixels"], size_of(maps["image"])
         rows = regions.is_wanted.nonzero()[:, 0]
-        # One more box, of the whole image, spares the network an empty batch.
-        boxes = torch.cat([regions.boxes[rows], regions.boxes.new_tensor([[0, 0, *size]])])
+        boxes = with_whole_image(regions.boxes[rows], size)
         with encoder.autocast():
             logits = self.network(pixels[None], dense_map(maps)[None], rescale(boxes, size, size_of(pixels))[None])
         masks = logits.new_zeros(regions.boxes.shape[0], MASK_SIDE, MASK_SIDE).index_put((rows,), logits[:-1].sigmoid())

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from rcnn.boxes import clip, has_area, rescale, size_of
+from rcnn.boxes import clip, has_area, rescale, size_of, with_whole_image
 from rcnn.layers import dense_map
 from rcnn.model.edge_network import EdgeNetwork
 from rcnn.model.encoder import Encoder
@@ -58,9 +58,7 @@ class RefineEdges(Stage):
         is_sure = (MARGIN_LOG_ODDS * regions.scores).sigmoid() > rules.min_confidence
         is_chosen = is_sure | (torch.arange(is_sure.shape[0], device=is_sure.device) < rules.least)
         chosen, others, trunk = regions[is_chosen], regions[~is_chosen], dense_map(maps)
-        # One more box, of the whole image, spares the network an empty batch.
-        boxes = torch.cat([chosen.boxes, chosen.boxes.new_tensor([[0, 0, *size]])])
-        boxes = rescale(boxes, size, size_of(pixels))
+        boxes = rescale(with_whole_image(chosen.boxes, size), size, size_of(pixels))
         for _ in range(rules.passes):
             with encoder.autocast():
                 edges = self.network(pixels[None], trunk[None], boxes[None])

@@ -1,6 +1,7 @@
 """Sampling windows: from the pixels of an image, or from the cells of a feature map."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Literal
 
@@ -8,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rcnn.boxes import Size
+from rcnn.boxes import Size, size_of
 from rcnn.model.warp import Windows
 
 Mean = tuple[float, ...] | Literal["region"]
 """The mean is one RGB colour, from 0 to 255, or that of each region's own visible part."""
+_MOST_HALVINGS = 8
 
 
 def _cell_centres(extent: Tensor, count: int) -> Tensor:
@@ -29,9 +31,13 @@ def sampling_grid(extent: Tensor, size: int) -> Tensor:
 
 def interpolate(image: Tensor, extent: Tensor, size: int) -> Tensor:
     """Return bilinear `[N, 3, size, size]` float crops of a uint8 `[H, W, 3]` image."""
-    planes = image.permute(2, 0, 1).float().expand(extent.shape[0], -1, -1, -1)
-    crops = F.grid_sample(planes, sampling_grid(extent, size), padding_mode="border", align_corners=False).round_()
-    return crops.contiguous(memory_format=torch.channels_last)
+    # Torch shares the crops among its threads if each has a view of the image. A graph would copy each view.
+    views = 1 if torch.compiler.is_exporting() else extent.shape[0]
+    planes = image.permute(2, 0, 1).float().expand(views, -1, -1, -1)
+    points = sampling_grid(extent, size)
+    points = points.flatten(0, 1)[None] if views == 1 else points
+    crops = F.grid_sample(planes, points, padding_mode="border", align_corners=False).round_()
+    return crops.permute(0, 2, 3, 1).contiguous().view(-1, size, size, 3).permute(0, 3, 1, 2)
 
 
 def normalise(crops: Tensor, windows: Windows, mean: Mean, std: Sequence[float]) -> Tensor:
@@ -56,16 +62,26 @@ def sample_pixels(image: Tensor, windows: Windows, size: int, mean: Mean, std: S
     return normalise(interpolate(image, windows.extent, size), windows, mean, std)
 
 
-def resize(image: Tensor, size: Size) -> Tensor:
+def resize(image: Tensor, size: Size | Tensor) -> Tensor:
     """Return a uint8 `[H, W, 3]` image at another size. Halving it first keeps bilinear sampling from aliasing."""
-    width, height = size
+    size, is_graph = torch.as_tensor(size), torch.compiler.is_exporting()
+    halves = torch.tensor(size_of(image)) // torch.tensor([[2**count] for count in range(_MOST_HALVINGS + 1)])
+    halvings = (halves[1:] >= size).all(dim=1).sum()
+    # A graph takes the same number of steps for any image, of which the spare ones change nothing.
+    steps = halves[torch.arange(1, (_MOST_HALVINGS if is_graph else int(halvings)) + 1).minimum(halvings)]
     planes = image[None].permute(0, 3, 1, 2)
-    if not image.is_cpu or torch.compiler.is_exporting():  # only the CPU can interpolate uint8
+    if is_graph or not image.is_cpu:  # only the CPU can interpolate uint8
         planes = planes.float()
-    while planes.shape[2] >= 2 * height and planes.shape[3] >= 2 * width:
-        planes = F.interpolate(planes, (planes.shape[2] // 2, planes.shape[3] // 2), mode="bilinear")
-    planes = F.interpolate(planes.float(), (height, width), mode="bilinear")
-    return planes.round().byte().permute(0, 2, 3, 1)[0].contiguous()
+    for step in steps:
+        planes = _bilinear(planes, step)
+    return _bilinear(planes.float(), size).round().byte().permute(0, 2, 3, 1)[0].contiguous()
+
+
+def _bilinear(planes: Tensor, size: Tensor) -> Tensor:
+    width, height = size.tolist()
+    torch._check(width > 0)  # an exporter cannot know this
+    torch._check(height > 0)
+    return F.interpolate(planes, (height, width), mode="bilinear")
 
 
 def _summed_area_table(feature_map: Tensor) -> Tensor:
@@ -77,6 +93,15 @@ def _summed_area_table(feature_map: Tensor) -> Tensor:
         for before, line in pairwise(table.unbind(axis)):
             line.add_(before)
     return table
+
+
+def _weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """Return `[N, C]` sums of the `[N, K]` rows of a table, each times its weight."""
+    if not torch.compiler.is_exporting():
+        return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
+    # That would become a slow loop over N.
+    pairs = zip(rows.unbind(1), weights.split(1, dim=1), strict=True)
+    return reduce(torch.add, (table.index_select(0, own) * weight for own, weight in pairs))
 
 
 def sample_map(feature_map: Tensor, windows: Windows, grid: int) -> Tensor:
@@ -104,5 +129,5 @@ def sample_map(feature_map: Tensor, windows: Windows, grid: int) -> Tensor:
     x_weight, y_weight = torch.cat([(1 - sides + before) * signs, (sides - before) * signs], dim=-1).unbind(1)
     entries = (y[:, :, None, :, None] * (width + 1) + x[:, None, :, None, :]).reshape(-1, 16)
     weights = (y_weight[:, :, None, :, None] * x_weight[:, None, :, None, :]).reshape(-1, 16)
-    means = F.embedding_bag(entries, table.reshape(-1, channels), mode="sum", per_sample_weights=weights)
+    means = _weighted_sums(table.reshape(-1, channels), entries, weights)
     return means.view(-1, grid, grid, channels).permute(0, 3, 1, 2)

@@ -14,7 +14,7 @@ from rcnn.model.migration import to_format_3
 from rcnn.model.tiling import Tiling
 from rcnn.tensors import Tensors, content, is_intact, serialise
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass

@@ -7,9 +7,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from torchvision.ops import batched_nms
 
-from rcnn.boxes import has_area, paired_iou
+from rcnn.boxes import has_area, nms_by_class, paired_iou
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import MARGIN_LOG_ODDS, Stage, weakened
 from rcnn.parts import Maps
@@ -52,7 +51,7 @@ class Suppress(Stage):
             regions = regions.replace(class_scores=regions.class_scores.where(places < rules.per_class, -torch.inf))
         candidates = best_pairs(regions, rules.candidates)
         compared = candidates.boxes if rules.refine_first else candidates.proposals
-        rows = batched_nms(compared, candidates.scores, candidates.labels, rules.nms_iou)
+        rows = nms_by_class(compared, candidates.scores, candidates.labels, rules.nms_iou)
         torch._check(rows.shape[0] <= compared.shape[0])  # an exporter cannot know this
         kept = candidates[rows]
         kept = kept[kept.scores > -torch.inf]  # which leaves out boxes with no area, and classes that were not learned

@@ -1,25 +1,24 @@
 """Detecting in an image that is too large for one pass of the network.
 
 The *scale* is the number of working pixels for each pixel of the image. Where an image at its scale is larger than one
-pass can take, it is covered by tiles that overlap. An object that is smaller than the overlap is whole in some tile, so
-a tile's detections that its edge cuts can be dropped. Larger objects are found on further levels of tiles, each at half
-the scale of the one before.
+pass can take, it is covered by tiles that overlap. This file chooses the scale, and passes.py places the tiles.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
-from typing import Annotated, Literal, NamedTuple
+from itertools import chain
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
-from torchvision.ops import batched_nms, box_area
+from torchvision.ops import box_area
 
-from rcnn.boxes import Size, shared_area
+from rcnn.boxes import Size
 from rcnn.errors import RcnnError
+from rcnn.model.passes import Pass, TileSizes, join, plan_passes, whole_objects
 from rcnn.regions import Regions
 
 Tiles = Literal["auto", "off"] | Annotated[int, Field(ge=32)]
@@ -28,39 +27,12 @@ LARGEST_PASS = 704
 """A pass takes this many working pixels a side, unless `image_size` is more. Attention is slow on larger ones."""
 TILE = 560
 _UNUSUALLY_LARGE = 1.5
-_EDGE = 3  # working pixels: a box that comes this near to a seam is cut by it
-_SAME_OBJECT_IOU = 0.5
 _PROBES = 4
 _MOSAIC_SHARE = 0.125
 
 
-class Pass(NamedTuple):
-    """The network sees the xyxy `window` of the image with its longer side at `working_side` pixels.
-
-    Objects with no side as long as `min_side`, in the image's pixels, are left to a finer level.
-    """
-
-    window: tuple[int, int, int, int]
-    working_side: int
-    min_side: float = 0
-
-    def cut(self, image: Tensor) -> Tensor:
-        x1, y1, x2, y2 = self.window
-        return image[y1:y2, x1:x2]
-
-
 Detect = Callable[[Pass], Regions]
 """This runs one pass, and answers in the pixels of its window."""
-
-
-def spans(length: int, tile: float, overlap: float) -> list[tuple[int, int]]:
-    """Cover a length with the fewest equal spans of at most `tile` that share `overlap` with their neighbours.
-
-    For example, `spans(100, 48, 6)` is `[(0, 38), (31, 69), (62, 100)]`.
-    """
-    count = max(math.ceil((length - overlap) / (tile - overlap)), 1)
-    span = min(math.ceil((length + (count - 1) * overlap) / count), length)
-    return [(start, start + span) for start in np.linspace(0, length - span, count).round().astype(int).tolist()]
 
 
 @dataclass(frozen=True)
@@ -91,9 +63,12 @@ class Tiling:
     objects: ObjectSizes | None = None
 
     def scale(self, size: Size) -> float:
+        return self._scale(_exact(size)).item()
+
+    def _scale(self, size: Tensor) -> Tensor:
         if isinstance(self.tiles, int):
-            return self.typical_scale
-        return min(max(self.image_size / max(size), self.min_scale), self.max_scale)
+            return _exact(self.typical_scale)
+        return (_exact(self.image_size) / size.max()).clamp(_exact(self.min_scale), _exact(self.max_scale))
 
     @property
     def typical_scale(self) -> float:
@@ -104,31 +79,31 @@ class Tiling:
         """Not even a user's choice of tiles makes a pass larger than this, which could take hours."""
         return 2 * self.largest_pass
 
-    def passes(self, size: Size) -> list[Pass]:
-        """Plan the passes of an image that shows the usual scene."""
-        if self.tiles == "off":
-            return [Pass((0, 0, *size), min(self.image_size, self._most_on_request))]
-        return self._passes_at(size, self.scale(size))
+    @property
+    def has_tiles(self) -> bool:
+        """This is false if every image of the usual scene takes one pass, however many pixels it has."""
+        is_scale_fixed = self.min_scale > 0 or isinstance(self.tiles, int)
+        return self.tiles != "off" and (is_scale_fixed or self.image_size > self.largest_pass)
 
-    def _passes_at(self, size: Size, scale: float) -> list[Pass]:
+    def plan(self, size: Tensor) -> Tensor:
+        """Return a row for each pass of an image that shows the usual scene. `size` is float64."""
+        if self.tiles == "off":
+            return torch.cat([_exact([0, 0]), size, _exact([min(self.image_size, self._most_on_request), 0])])[None]
+        return plan_passes(size, self._scale(size), self._tile_sizes)
+
+    def passes(self, size: Size) -> list[Pass]:
+        return list(map(Pass.of, self.plan(_exact(size))))
+
+    @property
+    def _tile_sizes(self) -> TileSizes:
         if isinstance(self.tiles, int):
-            tile = largest = min(self.tiles * scale, self._most_on_request)
+            tile = largest = min(self.tiles * self.typical_scale, self._most_on_request)
         elif self.image_size <= self.largest_pass:
             tile = largest = self.image_size + 1  # which gives the proposer what it was trained on
         else:
             tile, largest = TILE, self.largest_pass
         overlap = min(max(self.objects.common_side if self.objects else tile / 4, tile / 16), tile / 3)
-        longest_object = (self.objects.longest_side if self.objects else math.inf) / scale
-
-        passes, min_side = [], 0.0
-        while max(size) * scale > largest:
-            columns, rows = (spans(length, tile / scale, overlap / scale) for length in size)
-            for (y1, y2), (x1, x2) in product(rows, columns):
-                passes.append(Pass((x1, y1, x2, y2), max(round(max(x2 - x1, y2 - y1) * scale), 1), min_side))
-            if overlap / scale >= longest_object:
-                return passes
-            min_side, scale = 0.75 * overlap / scale, scale / 2
-        return [*passes, Pass((0, 0, *size), max(round(max(size) * scale), 1), min_side)]
+        return TileSizes(largest, tile, overlap, self.objects.longest_side if self.objects else math.inf)
 
     def with_tiles(self, tiles: Tiles | str | None) -> "Tiling":
         """Return this tiling with a user's choice of tiles, if they have made one."""
@@ -144,15 +119,16 @@ class Tiling:
     def takes_one_pass(self, size: Size) -> bool:
         return len(self.passes(size)) == 1 and not self._may_be_a_mosaic(size)
 
-    def detect(self, size: Size, detect: Detect) -> Regions:
-        """Run the passes of an image of this size, and join their detections."""
-        usual = self.passes(size)
-        found = list(map(detect, usual))
+    def detect(self, size: Size, detect: Detect, keep: Callable[[Regions], Regions] = lambda found: found) -> Regions:
+        """Run the passes of an image of this size, and join those of their detections that `keep` returns."""
+        passes = self.passes(size)
+        found: Iterable[Regions] = map(detect, passes)
         if self._may_be_a_mosaic(size):
-            mosaic = self._passes_at(size, self.typical_scale)
-            if not self._is_plainly_a_photo(size, usual, found) and self._shows_objects(size, mosaic, detect):
-                usual, found = mosaic, list(map(detect, mosaic))
-        return found[0] if len(usual) == 1 else merge(usual, found, size)
+            found = list(found)
+            mosaic = list(map(Pass.of, plan_passes(_exact(size), _exact(self.typical_scale), self._tile_sizes)))
+            if not self._is_plainly_a_photo(size, passes, found) and self._shows_objects(size, mosaic, detect):
+                passes, found = mosaic, map(detect, mosaic)
+        return _merge(passes, map(keep, found), size)
 
     def _may_be_a_mosaic(self, size: Size) -> bool:
         if self.tiles != "auto" or self.large_side is None:
@@ -175,7 +151,7 @@ class Tiling:
         tiles, counts = [one for one in passes if not one.min_side], []
         for index in np.unique(np.linspace(0, len(tiles) - 1, _PROBES + 2)[1:-1].astype(int)):
             one = tiles[index]
-            weights, surprises = self._sizes(one, _whole_objects(one, detect(one), size))
+            weights, surprises = self._sizes(one, whole_objects(one.as_row(), detect(one), _exact(size)))
             counts.append(float(weights @ (-surprises.square() / 2).exp()))
         usual_count = self.objects.per_image * min(tiles[0].working_side / self.image_size, 1) ** 2
         return sum(counts) / len(counts) > _MOSAIC_SHARE * usual_count
@@ -191,24 +167,16 @@ class Tiling:
         return found.scores.square(), (sizes.clamp(min=1).log() - means) / deviations
 
 
-def merge(passes: Sequence[Pass], found: Sequence[Regions], size: Size) -> Regions:
-    """Join the passes' detections, so that an object that several of them saw is there once."""
-    merged = found[0][:0]
-    for one, regions in zip(passes, found, strict=True):
-        regions = _whole_objects(one, regions, size)
-        is_near = shared_area(merged.boxes, merged.boxes.new_tensor(one.window)) > 0
-        both = Regions.cat([merged[is_near], regions])
-        merged = Regions.cat(
-            [merged[~is_near], both[batched_nms(both.boxes, both.scores, both.labels, _SAME_OBJECT_IOU)]]
-        )
+def _exact(numbers: float | Iterable[float]) -> Tensor:
+    """Plans are made on the CPU in float64, so that a size is rounded the same way everywhere."""
+    return torch.tensor(numbers, dtype=torch.float64)
+
+
+def _merge(passes: list[Pass], found: Iterator[Regions], size: Size) -> Regions:
+    first = next(found)
+    if len(passes) == 1:
+        return first
+    merged = first[:0]
+    for one, regions in zip(passes, chain([first], found), strict=True):
+        merged = join(merged, one.as_row(), regions, _exact(size))
     return merged.best_first()
-
-
-def _whole_objects(one: Pass, regions: Regions, size: Size) -> Regions:
-    """Return, in the image's pixels, the regions of a pass that no seam cuts and that no finer level finds."""
-    regions = regions.shift(*one.window[:2])
-    window, boxes = regions.boxes.new_tensor(one.window), regions.boxes
-    is_seam = window != window.new_tensor([0, 0, *size])
-    margin = _EDGE * (window[2:] - window[:2]).max() / one.working_side
-    is_cut = (((boxes - window).abs() < margin) & is_seam).any(dim=1)
-    return regions[~is_cut & ((boxes[:, 2:] - boxes[:, :2]).amax(dim=1) >= one.min_side)]

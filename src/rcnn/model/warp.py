@@ -59,7 +59,8 @@ class Warp:
         centres, sizes = centres_and_sizes(boxes)
         extent, visible = SHAPES[self.mode](sizes)
         context = extent * (2 * self.padding / (PAPER_CROP - 2 * self.padding))
-        scale = torch.as_tensor(image_size, device=boxes.device).tile(2)
+        sides = image_size if isinstance(image_size, Tensor) else torch.tensor(image_size)
+        scale = sides.to(boxes.device).tile(2)
         return Windows(
             from_centres(centres, extent + context) / scale,
             (from_centres(centres, visible + context) / scale).clamp(0, 1),

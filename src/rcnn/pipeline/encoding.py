@@ -1,5 +1,6 @@
 """The first step: building the encoder that suits the settings and the training images."""
 
+from copy import deepcopy
 from dataclasses import fields, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from rcnn.data.records import Dataset, Record
 from rcnn.data.views import tile_of
 from rcnn.model.backbone import Architecture, Backbone
 from rcnn.model.encoder import CropEncoder, Encoder, Encoding, SharedEncoder
+from rcnn.model.int8 import Int8Trunk, needs_examples, quantised
 from rcnn.model.sampling import Mean
 from rcnn.model.tiling import Tiling
 from rcnn.model.warp import Warp
@@ -47,9 +49,26 @@ def build_encoder(method: Method, dataset: Dataset, tiling: Tiling, job: Job) ->
         mean = tuple(255 * channel for channel in backbone.mean)
     encoding = Encoding(mean, Warp(method.warp, method.padding), tiling.image_size, method.precision)
     encoder = ENCODERS[method.regions](backbone, encoding).to(job.device)
+    if method.precision == "int8" and method.regions == "shared" and not method.trains_shared_map:
+        _add_int8_trunk(encoder, job.cache)
     if method.standardise and encoder.source == "trunk":
         return _standardised(encoder, dataset.splits["train"], tiling, job.cache)
     return encoder
+
+
+def _add_int8_trunk(encoder: Encoder, cache: Cache) -> None:
+    """Give a frozen transformer its int8 twin. A run on a GPU does so too, because its detector may go to a CPU."""
+    trunk = encoder.backbone.trunk
+    if needs_examples(trunk):
+        return
+
+    def compute() -> Tensors:
+        return {"graph": quantised(deepcopy(trunk).cpu(), encoder.trunk_input()).state_dict()["graph"]}
+
+    architecture = encoder.backbone.architecture
+    key = Key.of("fits", "int8", trunk.state_dict(), architecture.name, architecture.stages, architecture.extra_stages)
+    graph = ranks.from_first(cache.get(Task(key, compute)) if ranks.is_first() else {})["graph"]
+    encoder.backbone.trunk = Int8Trunk(trunk, graph.numpy().tobytes())
 
 
 def _mean_colour(records: list[Record], cache: Cache) -> tuple[float, ...]:

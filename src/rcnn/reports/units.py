@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from PIL import Image, ImageDraw
@@ -52,7 +52,7 @@ def top_responses(
 
     Only that many regions are held for a unit, however many are seen.
     """
-    if detector.encoder.is_int8:
+    if detector.encoder.exact_trunk is None:
         raise RcnnError("an int8 trunk's receptive fields cannot be traced; give the detector that it was made from")
     encoder, shape = detector.encoder, _shape(detector.encoder)
     units = units or [Unit(shape[0] // 2, shape[1] // 2, channel) for channel in range(shape[2])][:_CANDIDATE_CHANNELS]
@@ -105,12 +105,12 @@ def field_in_window(encoder: Encoder, unit: Unit, window_size: Tensor) -> Tensor
 @lru_cache(4)
 @torch.no_grad()
 def _map_side(encoder: Encoder, side: int) -> int:
-    return encoder.backbone.trunk(torch.zeros(1, 3, side, side, device=encoder.device)).shape[-1]
+    return cast(torch.nn.Module, encoder.exact_trunk)(torch.zeros(1, 3, side, side, device=encoder.device)).shape[-1]
 
 
 @lru_cache(64)
 def _field(encoder: Encoder, side: int, column: int, row: int) -> tuple[int, int, int, int]:
-    return receptive_field(encoder.backbone.trunk, side, row, column)
+    return receptive_field(cast(torch.nn.Module, encoder.exact_trunk), side, row, column)
 
 
 def _tile(encoder: Encoder, unit: Unit, response: Response, strongest: float) -> Image.Image:
