@@ -1,13 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
+UV ?= $(BIN)/uv
 
-.PHONY: demo test lint install
+.PHONY: demo test test-lowest install-lowest lint install
 
 demo: install
 	$(BIN)/python train.py warp=anisotropic padding=16
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+# The oldest Python and the lowest versions that pyproject.toml allows. The test tools stay current.
+test-lowest: install-lowest
+	$(LOWEST)/bin/python -m pytest
+
+install-lowest: | $(UV)
+	$(UV) venv --clear --python 3.11 $(LOWEST)
+	$(UV) pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml > $(LOWEST)/lowest.txt
+	$(UV) pip install --python $(LOWEST) --constraints $(LOWEST)/lowest.txt -e ".[dev]"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -19,6 +30,9 @@ install: .venv/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install uv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e .
