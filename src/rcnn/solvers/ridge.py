@@ -3,16 +3,18 @@
 On features scaled to a fixed mean norm, each class minimises ‖Xw + b − t‖² + λ‖w‖². The intercept centres the
 targets. Whitening them, as the released code does, changes nothing: all four share one λ, so the solution is
 linear in the targets.
+
+Features are read a block at a time. A class with few pairs is solved by scikit-learn, and one with many from running
+sums, so memory depends on the width of pool5 and not on the number of pairs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
-from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from rcnn import ranks
@@ -21,6 +23,12 @@ from rcnn.data.labels import regression_pairs, targets
 from rcnn.data.records import Record
 from rcnn.progress import track
 from rcnn.ranges import Positive, ProperFraction
+from rcnn.solvers.least_squares import Affine, least_squares_for
+
+_BLOCK_ENTRIES = 2**23
+
+Pool5 = Callable[[int, Tensor], Tensor]
+"""Given an image's number and rows of its regions, this returns their features."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class RegressionSettings:
     feature_norm: Positive
     """The features are scaled to this mean norm."""
     max_pairs: PositiveInt | None
-    """Each class is fitted on a seeded sample of this many pairs, which bounds memory. Null uses all."""
+    """Each class is fitted on a seeded sample of this many pairs, which bounds time. Null uses all."""
     shared_lambda: Positive | None
     """With this λ, one regressor is first fitted to all classes, and each class then fits what it leaves."""
     one_scale: bool
@@ -61,64 +69,74 @@ class Pairs(NamedTuple):
     def sample(self, members: Tensor, limit: int | None) -> "Pairs":
         """Return at most `limit` of the pairs that `members` marks."""
         chosen = np.sort(np.random.default_rng(0).permutation(members.numpy().nonzero()[0])[:limit])
+        return self.select(chosen)
+
+    def select(self, chosen: np.ndarray | slice) -> "Pairs":
         return Pairs(*(column[chosen] for column in self))
 
 
-def solve(
-    features: Tensor, deltas: Tensor, ridge_lambda: float, scale_of: Callable[[Tensor], float]
-) -> tuple[Tensor, Tensor]:
-    """Return `[4, D]` weights for the unscaled features, and `[4]` biases. This overwrites `features`."""
-    if not len(features):
-        return torch.zeros(4, features.shape[1]), torch.zeros(4)
-    scale = scale_of(features)
-    ridge = Ridge(ridge_lambda, copy_X=False).fit(features.mul_(scale).numpy(), deltas.numpy())
-    return torch.from_numpy(ridge.coef_ * scale).float(), torch.from_numpy(ridge.intercept_).float()
+def _read_own_images(pairs: Pairs, pool5: Pool5, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions and the features of the pairs whose images this rank has encoded."""
+    mine = (pairs.images % ranks.count() == ranks.index()).nonzero().flatten()
+    features = torch.empty(len(mine), width)
+    for image in pairs.images[mine].unique().tolist():
+        members = pairs.images[mine] == image
+        features[members] = pool5(image, pairs.rows[mine][members]).cpu()
+    return mine.numpy(), features.numpy()
 
 
-def _features_for_owner(samples: Sequence[Pairs], pool5: Callable[[int, Tensor], Tensor], width: int) -> Tensor:
-    """Given a sample for each rank, return the features of this rank's. Each rank reads its own images."""
-    read = []
-    for pairs in samples:
-        mine = (pairs.images % ranks.count() == ranks.index()).nonzero().flatten()
-        features = torch.empty(len(mine), width)
-        for image in pairs.images[mine].unique().tolist():
-            members = pairs.images[mine] == image
-            features[members] = pool5(image, pairs.rows[mine][members]).cpu()
-        read.append((mine.numpy(), features.numpy()))
-    received = ranks.send_to_owners(read)
-    if not received:
-        return torch.empty(0, width)
-    positions, parts = zip(*received[0], strict=True)
-    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts)[np.concatenate(positions).argsort()])
+def _blocks_for_owner(samples: Sequence[Pairs], pool5: Pool5, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Given a sample for each of the first ranks, yield the features and deltas of this rank's, a block at a time.
+
+    Every rank must go through all its blocks, even if it has no sample, since it reads its images for the others.
+    """
+    size = max(_BLOCK_ENTRIES // width, 1)
+    for start in range(0, max(len(pairs.rows) for pairs in samples), size):
+        blocks = [pairs.select(slice(start, start + size)) for pairs in samples]
+        received = ranks.send_to_owners([_read_own_images(block, pool5, width) for block in blocks])
+        for block, parts in zip(ranks.share(blocks), received, strict=True):
+            features = np.empty((len(block.rows), width), np.float32)
+            for positions, part in parts:
+                features[positions] = part
+            if len(features):
+                yield torch.from_numpy(features), block.deltas
 
 
 def fit_regressors(
     pairs: Pairs,
-    pool5: Callable[[int, Tensor], Tensor],
+    pool5: Pool5,
     width: int,
     class_count: int,
     settings: RegressionSettings,
     proposals_norm: Callable[[], float],
 ) -> tuple[Tensor, Tensor]:
-    """Return `[C, 4, D]` weights and `[C, 4]` biases. `pool5(image, rows)` gives features."""
+    """Return `[C, 4, D]` weights, for the unscaled features, and `[C, 4]` biases."""
     common_norm = proposals_norm() if settings.one_scale else None
 
-    def scale_of(features: Tensor) -> float:
-        return settings.feature_norm / max(common_norm or float(features.norm(dim=1).mean()), 1e-12)
+    def improve(base: Affine, samples: Sequence[Pairs], ridge_lambda: float) -> Affine:
+        """Return `base` plus a fit to what it leaves of this rank's sample. With no pairs, that is `base`."""
+        count = sum(len(sample.rows) for sample in ranks.share(samples))
+        problem, norms = least_squares_for(count, width, outputs=4), 0.0
+        for features, deltas in _blocks_for_owner(samples, pool5, width):
+            norms += float(features.norm(dim=1).sum())
+            problem.add(features, deltas - base(features))
+        if not count:
+            return base
+        scale = settings.feature_norm / max(common_norm or norms / count, 1e-12)
+        fit = problem.solve(ridge_lambda / scale**2)  # the same as scaling the features, and the weights back
+        return Affine(base.weight + fit.weight, base.bias + fit.bias)
 
-    base = torch.zeros(4, width), torch.zeros(4)
+    base = Affine(torch.zeros(4, width), torch.zeros(4))
     if settings.shared_lambda is not None:
         everything = pairs.sample(pairs.labels >= 0, settings.max_pairs and 2 * settings.max_pairs)
-        features = _features_for_owner([everything], pool5, width)
-        base = ranks.from_first(solve(features, everything.deltas, settings.shared_lambda, scale_of))
+        base = ranks.from_first(improve(base, [everything], settings.shared_lambda))
 
     fitted = []
     for first in track(range(0, class_count, ranks.count()), "Fitting regressors", show=ranks.is_first()):
         labels = range(first, class_count)[: ranks.count()]
         samples = [pairs.sample(pairs.labels == label, settings.max_pairs) for label in labels]
-        features = _features_for_owner(samples, pool5, width)
-        for mine in ranks.share(samples):
-            remaining = mine.deltas - features @ base[0].T - base[1]
-            fitted.append(solve(features, remaining, settings.ridge_lambda, scale_of))
+        regressor = improve(base, samples, settings.ridge_lambda)
+        if ranks.share(samples):
+            fitted.append(regressor)
     weights, biases = zip(*ranks.reunite(fitted), strict=True)
-    return torch.stack(weights) + base[0], torch.stack(biases) + base[1]
+    return torch.stack(weights), torch.stack(biases)
