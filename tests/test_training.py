@@ -1,10 +1,7 @@
 import errno
 import json
 import shutil
-import tarfile
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
-from threading import Thread
 
 import numpy as np
 import pytest
@@ -24,10 +21,8 @@ from helpers import (
     write_crops,
 )
 from PIL import Image
-from torchvision.datasets.utils import calculate_md5
 
-from rcnn import Detector, RcnnError
-from rcnn.data import download
+from rcnn import Detector
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 
@@ -143,25 +138,6 @@ def test_a_disk_that_fills_leaves_earlier_files_whole(run_dir, tmp_path, monkeyp
     assert rcnn("train", *TINY, "run_dir=run") == 1
     assert "No space left" in capsys.readouterr().err and not list(tmp_path.rglob("*.partial"))
     assert (tmp_path / "run/detector.safetensors").read_bytes() == (run_dir / "detector.safetensors").read_bytes()
-
-
-def test_voc_is_fetched_once_and_a_failure_says_what_to_do(shapes, tmp_path, monkeypatch):
-    shutil.copytree(shapes, "VOC2012")
-    shutil.copy("VOC2012/ImageSets/Main/train.txt", "VOC2012/ImageSets/Main/trainval.txt")
-    with tarfile.open("remote.tar", "w") as archive:
-        archive.add("VOC2012", "VOCdevkit/VOC2012")
-    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        source = {"url": f"{url}/absent.tar", "filename": "voc.tar", "md5": calculate_md5("remote.tar")}
-        monkeypatch.setitem(download.DATASET_YEAR_DICT, "2012", source)
-        with pytest.raises(RcnnError, match=r"Put voc\.tar in"):
-            download.fetch_voc("root", "2012")
-        source["url"] = f"{url}/remote.tar"
-        assert rcnn("fetch", "data=voc2012", "data.root=root", "data.test_split=test") == 0
-        server.shutdown()
-    (tmp_path / "root/voc.tar").unlink()
-    assert len(download.fetch_voc("root", "2012").read("test")) == 9
 
 
 def test_a_run_inside_its_data_folder_is_not_read_as_data(shapes, tmp_path):

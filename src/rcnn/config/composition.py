@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -9,20 +10,31 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from rcnn.cache.places import default_cache_dir
-from rcnn.config.conflicts import refuse_conflicts, refuse_unread, unread_settings
+from rcnn.config.conflicts import Unread, refuse_conflicts, refuse_unread, unread_settings
 from rcnn.config.overrides import key_of
 from rcnn.config.schema import JobConfig, PretrainConfig, RunConfig, checked, no_such_setting
 from rcnn.config.targets import without_leftovers
+from rcnn.data.challenge import official_metric
 from rcnn.errors import RcnnError, refuse
 from rcnn.finetune.hardware import Hardware
 
 SCHEMAS: dict[str, type[JobConfig]] = {"config": RunConfig, "pretrain": PretrainConfig}
 
 OmegaConf.register_new_resolver("default_cache_dir", lambda: str(default_cache_dir()))
+OmegaConf.register_new_resolver("official_metric", lambda root: official_metric(Path(str(root))))
 
 
 def typed(composed: DictConfig, config_name: str, overrides: Sequence[str], *, is_multirun: bool = False) -> Any:
     """Return the config as its schema's dataclasses, or refuse it before any work is done."""
+    config, unread = typed_with_unread(composed, config_name, overrides, is_multirun=is_multirun)
+    refuse_unread(config, unread)
+    return config
+
+
+def typed_with_unread(
+    composed: DictConfig, config_name: str, overrides: Sequence[str], *, is_multirun: bool = False
+) -> tuple[Any, list[Unread]]:
+    """Return the checked config, and the settings that nothing would read with it."""
     try:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -36,8 +48,7 @@ def typed(composed: DictConfig, config_name: str, overrides: Sequence[str], *, i
     _check_trainer_arguments(config.trainer)
     if isinstance(config, RunConfig):
         refuse_conflicts(config)
-    refuse_unread(config, [*unread, *unread_settings(config)])
-    return config
+    return config, [*unread, *unread_settings(config)]
 
 
 def _check_trainer_arguments(hardware: Hardware) -> None:
