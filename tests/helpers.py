@@ -118,7 +118,7 @@ def rewrite(dataset, format, folder):
 def sweep_points(path):
     """The arguments that a W&B agent gives to each run of a grid sweep."""
     sweep = yaml.safe_load(path.read_text())
-    fixed = [word for word in sweep["command"] if not word.startswith("${")]
+    fixed = [word for word in sweep["command"] if "=" in word]
     axes = [[f"{name}={value}" for value in axis["values"]] for name, axis in sweep["parameters"].items()]
     return [[*fixed, *point] for point in product(*axes)]
 

@@ -1,15 +1,27 @@
 import csv
 import json
+import os
 import re
+import shutil
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import pytest
-from helpers import RCNN, REPO, SPY, TINY, metrics, rcnn, sweep_points
+import wandb
+import yaml
+from helpers import QUICK, RCNN, REPO, SPY, TINY, metrics, rcnn, sweep_points, write
 from wandb.proto.wandb_internal_pb2 import Record
+from wandb_server import ENTITY, SWEEP, WandbServer
 
+from rcnn.cli.launch import compose
+from rcnn.cli.sweep import write_sweep
+from rcnn.errors import RcnnError
 from rcnn.reports.comparison import StoredRun
+from rcnn.reports.tracking import Wandb
 
 STAGES = ("proposals", "finetune", "features", "svm", "regression", "evaluation")
 PROMISED = {
@@ -99,3 +111,133 @@ def test_the_gap_between_runs_is_paired_only_on_the_same_test_images(run_dir):
     other = replace(run, resampled_map=list(run.resampled_map + noise + 0.1))
     assert other.margin_of_gap(run) == pytest.approx(0.0196)
     assert replace(other, test_ids=["another"]).margin_of_gap(run) is None
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with WandbServer() as server:
+        Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
+        wandb.teardown()  # W&B reads the environment once
+        server.shutdown()
+
+
+def test_a_real_agent_reports_each_point_and_goes_on_after_one_that_fails(server, run_dir, shapes, tmp_path):
+    """The first point fails before it has a logger. The second has the settings of `run_dir`, so all is cached."""
+    shutil.copytree(shapes, "my data")
+    overrides = [*QUICK, "data.root=my data", "logger.project=shapes", "data.val_fraction=0.15"]
+    assert rcnn("sweep", "none", *overrides, "data.test_split=missing,test", "--out", "sweep.yaml") == 0
+
+    (tmp_path / "elsewhere/rcnn").mkdir(parents=True)  # as beside a clone
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for arguments in (["sweep", tmp_path / "sweep.yaml"], ["agent", f"{ENTITY}/shapes/{SWEEP}"]):
+        command = [sys.executable, "-m", "wandb", *arguments]
+        subprocess.run(command, cwd="elsewhere", env=environment, check=True, timeout=600)
+
+    failed, finished = server.runs["point0"], server.runs["point1"]
+    assert server.sweep_project == failed.project == finished.project == "shapes"
+    assert failed.sweep == finished.sweep == SWEEP
+    assert (failed.exit_code, finished.exit_code) == (1, 0)
+    assert failed.config["data.test_split"] == "missing" and "no split 'missing'" in failed.summary["error"]
+    assert finished.config["data.test_split"] == finished.config["rcnn"]["data"]["test_split"] == "test"
+    (folder,) = tmp_path.glob("elsewhere/runs/*")
+    assert finished.history["val/map"] == finished.summary["val/map"] == metrics(folder)["val"]["map"]
+    assert metrics(folder)["val"] == metrics(run_dir)["val"]
+
+
+def test_a_run_that_fails_after_it_has_started_is_marked_with_its_cause(server, tmp_path):
+    with pytest.raises(RcnnError), Wandb("shapes").open(tmp_path, {}):
+        raise RcnnError("the loss has diverged")
+    (run,) = server.runs.values()
+    assert (run.project, run.exit_code, run.summary["error"]) == ("shapes", 1, "the loss has diverged")
+
+
+def test_a_folder_resumes_its_wandb_run_and_gets_a_new_one_if_that_was_deleted(server, tmp_path, monkeypatch):
+    def log_once(step):
+        with Wandb("shapes").open(tmp_path, {}) as logger:
+            logger.log_metrics({"val/map": step})
+
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "10")  # W&B asks for a deleted run again until this time is up
+    log_once(1)
+    log_once(2)
+    server.deleted = set(server.runs)
+    log_once(3)
+    log_once(4)
+    assert [run.history["val/map"] for run in server.runs.values()] == [2, 4]
+
+
+def test_a_refusal_by_the_server_is_passed_on_and_not_blamed_on_the_network(server, tmp_path):
+    server.accepts_key = False
+    with pytest.raises(RcnnError, match="not logged in") as refusal, Wandb().open(tmp_path, {}):
+        pass
+    assert "network" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("by", ["variable", "command"])
+def test_a_run_with_wandb_disabled_logs_nothing_anywhere(server, run_dir, tmp_path, monkeypatch, capsys, by):
+    if by == "variable":
+        monkeypatch.setenv("WANDB_MODE", "disabled")
+    else:
+        write(tmp_path / "wandb/settings", "[default]\nmode = disabled\n")  # as `wandb disabled` leaves it
+    assert rcnn("train", *TINY, "logger=wandb", "logger.pictures=1", "run_dir=run") == 0
+    assert "wandb sync" not in capsys.readouterr().out
+    assert not server.runs and not list(tmp_path.rglob("*.wandb"))
+
+
+@pytest.mark.parametrize("path", sorted(REPO.glob("conf/sweep/*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_sweep_is_what_the_command_writes_and_names_the_loggers_project(path, tmp_path, monkeypatch):
+    first = sweep_points(path)[0]
+    monkeypatch.setattr("rcnn.cli.sweep.Grid.points", lambda grid: [first])  # another test composes them all
+    write_sweep(path.stem, [], tmp_path / "sweep.yaml")
+    shipped = yaml.safe_load(path.read_text("ascii"))
+    assert shipped == yaml.safe_load((tmp_path / "sweep.yaml").read_text())
+    assert shipped["project"] == yaml.safe_load((REPO / "conf/logger/wandb.yaml").read_text())["project"]
+
+
+def test_a_written_sweep_fixes_and_adds_axes_and_means_the_same_in_any_folder(tmp_path, monkeypatch):
+    root = tmp_path / "données, 2 (new)"
+    root.mkdir()
+    write(tmp_path / "weights/a b.pt", "")
+    overrides = f"data.root={root.name}", "cache_dir=007", "backbone.weights='weights/a b.pt',random"
+    write_sweep("warp", [*overrides, "warp=isotropic", "padding=4", "logger.entity=lab"], tmp_path / "sweep.yaml")
+
+    monkeypatch.chdir(root)
+    configs = list(map(compose, sweep_points(tmp_path / "sweep.yaml")))
+    assert [config.backbone.weights for config in configs] == [str(tmp_path / "weights/a b.pt"), "random"]
+    shared = {(config.data.root, config.cache_dir, config.warp, config.padding) for config in configs}
+    assert shared == {(str(root), str(tmp_path / "007"), "isotropic", 4)}
+    assert yaml.safe_load((tmp_path / "sweep.yaml").read_text())["entity"] == "lab"
+
+
+def test_a_setting_that_only_some_points_read_may_be_swept(tmp_path):
+    write_sweep("none", ["classifier=svm,softmax", "svm.c=0.01"], tmp_path / "sweep.yaml")
+    assert len(sweep_points(tmp_path / "sweep.yaml")) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("threshold", "choose from fast, layers, thresholds, warp, or none"),
+        ("none", "nothing varies"),
+        ("none experiment=fast svm.negative_iou=0.2,0.3", "nothing would read svm.negative_iou"),
+        ("none padding=8,500", "at the point padding=500"),
+        ("warp paddding=8", "there is no setting paddding"),
+        ("warp my-data", "cannot read the override my-data"),
+        ("warp data.root=nowhere", "there is no data at"),
+        ("warp run_dir=run", "each point needs a folder of its own"),
+        ("warp logger=csv", "needs logger=wandb"),
+        ("warp seed=range(0,1000000000)", "more than 1000 points"),
+    ],
+)
+def test_a_sweep_that_could_not_work_is_refused(arguments, message, tmp_path):
+    name, *overrides = arguments.split()
+    with pytest.raises(RcnnError, match=message):
+        write_sweep(name, overrides, tmp_path / "sweep.yaml")
+    assert not (tmp_path / "sweep.yaml").exists()
+
+
+def test_a_sweep_file_that_the_user_has_edited_is_not_replaced(tmp_path):
+    with pytest.raises(RcnnError, match="exists"):
+        write_sweep("warp", [], write(tmp_path / "sweep.yaml", "method: bayes"))

@@ -1,6 +1,7 @@
 # The three IoU thresholds.
-# wandb sweep conf/sweep/thresholds.yaml. To use other data or another recipe, add overrides to `command`.
-program: train.py
+# As it is, this runs on the demo's data. For your own: rcnn sweep thresholds data.root=FOLDER --out sweep.yaml
+project: rcnn
+program: rcnn
 method: grid
 metric:
   name: val/map
@@ -8,7 +9,10 @@ metric:
 command:
   - ${env}
   - ${interpreter}
+  - -P  # or a folder named rcnn, such as a clone, could hide the package
+  - -m
   - ${program}
+  - train
   - logger=wandb
   - ${args_no_hyphens}
 parameters:

@@ -1,6 +1,7 @@
-# Warp × padding.
-# wandb sweep conf/sweep/warp.yaml. To use other data or another recipe, add overrides to `command`.
-program: train.py
+# Warp by padding.
+# As it is, this runs on the demo's data. For your own: rcnn sweep warp data.root=FOLDER --out sweep.yaml
+project: rcnn
+program: rcnn
 method: grid
 metric:
   name: val/map
@@ -8,7 +9,10 @@ metric:
 command:
   - ${env}
   - ${interpreter}
+  - -P  # or a folder named rcnn, such as a clone, could hide the package
+  - -m
   - ${program}
+  - train
   - logger=wandb
   - ${args_no_hyphens}
 parameters:
