@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import tarfile
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +16,8 @@ from torchvision.datasets.voc import DATASET_YEAR_DICT
 
 from rcnn.cli.launch import compose
 from rcnn.data import download
+from rcnn.data.formats import open_data
+from rcnn.data.loading import load_dataset
 from rcnn.errors import RcnnError
 
 PIECE = 4 * download.BLOCK_BYTES
@@ -177,3 +180,22 @@ def test_the_challenges_data_is_scored_by_the_rule_of_its_year(overrides, metric
     write_voc(tmp_path / "both/VOC2007", 2007, {"test": ["000001"]})
     write_voc(tmp_path / "own/VOC2012", 2012, {"train": ["photo001"]})
     assert compose(overrides.split()).evaluation.metric == metric
+
+
+def test_results_for_a_later_year_are_evaluated_by_its_rule(tmp_path):
+    write_voc(tmp_path / "voc", 2012, {"val": ["2008_000001", "2008_000002"]})
+    write(tmp_path / "results/comp4_det_val_person.txt", "2008_000001 0.9 1 1 20 20\n")
+    assert rcnn("evaluate", "results", "--data", "voc", "--split", "val", "--json", "scores.json") == 0
+    assert json.loads((tmp_path / "scores.json").read_text())["map"] == 0.5  # by 11 points, it is 6/11
+
+
+def test_the_partly_annotated_test_list_of_a_later_year_is_unlabelled_but_other_gaps_are_refused(tmp_path):
+    stems = ["2008_000001", "2008_000004"]
+    splits = {"train": ["2008_000002"], "test": stems}
+    dataset = load_dataset(open_data(write_voc(tmp_path / "voc", 2012, splits, unlabelled=stems[1:])), list(splits))
+    assert [(record.id, len(record.boxes)) for record in dataset.splits["test"]] == [(stem, 0) for stem in stems]
+    assert any("action and layout" in note and "2008_000001.xml" in note for note in dataset.notes)
+
+    for year, split in [(2007, "test"), (2012, "val")]:
+        with pytest.raises(RcnnError, match="has no annotation file"):
+            load_dataset(open_data(write_voc(tmp_path / split, year, {split: stems}, unlabelled=stems[1:])), [split])

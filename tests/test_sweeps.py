@@ -38,6 +38,18 @@ PROMISED = {
 }
 
 
+@pytest.fixture
+def server(monkeypatch):
+    with WandbServer() as server:
+        Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        wandb.teardown()  # W&B reads the environment only once
+        yield server
+        wandb.teardown()
+        server.shutdown()
+
+
 def offline_records(path):
     """W&B's file is a 7-byte header, then LevelDB log records in blocks of 32 KB."""
     content, position, message = path.read_bytes(), 7, b""
@@ -52,7 +64,8 @@ def offline_records(path):
             message = b""
 
 
-def test_two_points_of_a_sweep_log_the_promised_keys_offline_and_compare(tmp_path):
+def test_two_points_of_a_sweep_log_the_promised_keys_offline_and_compare(server, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
     points = sweep_points(REPO / "conf/sweep/warp.yaml")[:2]
     assert points == [["logger=wandb", "warp=anisotropic", f"padding={padding}"] for padding in (0, 8)]
     command = [
@@ -67,7 +80,7 @@ def test_two_points_of_a_sweep_log_the_promised_keys_offline_and_compare(tmp_pat
     ]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
-    assert "wandb sync" in result.stdout
+    assert "wandb sync" in result.stdout and not server.runs
 
     paddings = []
     for path in tmp_path.glob("runs/*/wandb/offline-run-*/*.wandb"):
@@ -111,17 +124,6 @@ def test_the_gap_between_runs_is_paired_only_on_the_same_test_images(run_dir):
     other = replace(run, resampled_map=list(run.resampled_map + noise + 0.1))
     assert other.margin_of_gap(run) == pytest.approx(0.0196)
     assert replace(other, test_ids=["another"]).margin_of_gap(run) is None
-
-
-@pytest.fixture
-def server(monkeypatch):
-    with WandbServer() as server:
-        Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        for name, value in server.environment.items():
-            monkeypatch.setenv(name, value)
-        yield server
-        wandb.teardown()  # W&B reads the environment once
-        server.shutdown()
 
 
 def test_a_real_agent_reports_each_point_and_goes_on_after_one_that_fails(server, run_dir, shapes, tmp_path):

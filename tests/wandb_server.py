@@ -50,6 +50,7 @@ class WandbServer(ThreadingHTTPServer):
             "RunResumeStatus": lambda _: {"model": {"bucket": None}},
             "createRunFiles": lambda _: {"createRunFiles": {"runID": "run", "uploadHeaders": [], "files": []}},
             "createArtifact": lambda _: {"createArtifact": {"artifact": {"id": "artifact", "state": "COMMITTED"}}},
+            "ArtifactType": lambda _: {"project": None},
             "viewer": lambda _: {"viewer": {"id": "user", "entity": ENTITY, "username": "user", "flags": "{}"}},
         }
         return next((answer(variables) for name, answer in answers.items() if re.search(rf"\b{name}\b", query)), {})

@@ -62,8 +62,10 @@ def train(overrides: Overrides = None) -> None:
     """
     with _starting():
         from rcnn.cli.train import train_command
+        from rcnn.reports.tracking import reporting_failed_point
 
-    train_command(overrides or [])
+    with reporting_failed_point():
+        train_command(overrides or [])
 
 
 @hydra_command
@@ -84,6 +86,19 @@ def fetch(overrides: Overrides = None) -> None:
         from rcnn.cli.train import fetch
 
     run_hydra("config", overrides or [], fetch)
+
+
+@app.command()
+def sweep(
+    name: Annotated[str, Argument(help="The grid to start from: warp, thresholds, layers, fast, or none.")],
+    out: Annotated[Path, Option(help="The sweep file to write.")],
+    overrides: Annotated[list[str] | None, Argument(help="Those of `rcnn train`. NAME=A,B makes NAME vary.")] = None,
+) -> None:
+    """Write a W&B sweep file for your own data and recipe, and check each of its points."""
+    with _starting():
+        from rcnn.cli.sweep import write_sweep
+
+    write_sweep(name, overrides or [], out)
 
 
 @app.command()
@@ -148,7 +163,7 @@ def evaluate(
     source: Annotated[Path, Argument(help="A detector, a folder of comp4 files, or a COCO results file.")],
     data: Annotated[Path, Option(help="The labelled data.")],
     split: Annotated[str | None, Option(help="Default: the run's own test images, or the test split.")] = None,
-    metric: Annotated[Literal["voc07", "voc12", "coco"] | None, Option(help="Default: the run's, or voc07.")] = None,
+    metric: Annotated[Literal["voc07", "voc12", "coco"] | None, Option(help="Default: the run's or data's.")] = None,
     json: Annotated[Path | None, Option(help="Write the scores to this file.")] = None,
     results: Annotated[Path | None, Option(help="Write comp4 files and coco.json into this folder.")] = None,
     format: Format = None,

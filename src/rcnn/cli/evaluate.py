@@ -8,6 +8,7 @@ import numpy as np
 
 from rcnn.cli.past_run import PastRun
 from rcnn.cli.scored_images import ScoredImages
+from rcnn.data.challenge import official_metric
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.reader import WHOLE_SET
@@ -107,7 +108,8 @@ def evaluate(
         with outputs.writing(*result_files):
             write_comp4(results_dir, split, results, records, dataset.classes)
             write_coco(results_dir / "coco.json", results, records, dataset.category_ids)
-    scores = score(results, records, dataset.classes, metric or run.metric)
+    metric = metric or (run.metric if run.folder else official_metric(data))
+    scores = score(results, records, dataset.classes, metric)
     print_ap(dataset.classes, {"AP": scores})
     if json:
         with outputs.writing(json):

@@ -6,12 +6,17 @@ VOC coordinates are 1-based and inclusive, so the lower of each pair is one more
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lxml import etree
 
+from rcnn.data.challenge import is_from_2010_on
 from rcnn.data.inventory import stated_path
+from rcnn.data.layout import LayoutReader
+from rcnn.data.pairing import Sample
 from rcnn.data.per_image import PerImageReader
 from rcnn.data.reader import Annotation, Entry
 from rcnn.data.shapes import Box, centred_box, enclosing_box, turned_box
@@ -104,9 +109,28 @@ class VocReader(PerImageReader):
             add_masks(entry, path, self.root)
         return entry
 
+    @cached_property
+    def _secret_tests(self) -> dict[Path, list[Sample]]:
+        """These are the challenge's test lists from 2010 on, in which only some images have an annotation file."""
+        lists = {}
+        for listing in (path for path in self._lists if path.stem == "test"):
+            samples = LayoutReader.listed_in(self, listing)
+            labels = [sample.label for sample in samples if sample.label]
+            if len(labels) < len(samples) and all(map(is_from_2010_on, labels)):
+                lists[listing] = samples
+        return lists
+
+    def listed_in(self, listing: Path) -> list[Sample]:
+        if listing in self._secret_tests:
+            return [replace(sample, label=None) for sample in self._secret_tests[listing]]
+        return super().listed_in(listing)
+
     def reasons(self) -> dict[Path, str]:
         labels = [sample.label for sample in self.whole_set if sample.label and self.with_masks]
-        return super().reasons() | {path: "" for label in labels for path in mask_files(label, self.root).values()}
+        masks = {path: "" for label in labels for path in mask_files(label, self.root).values()}
+        partial = [sample.label for samples in self._secret_tests.values() for sample in samples if sample.label]
+        reason = "are for VOC's action and layout tasks, and mark only some people in the test images"
+        return super().reasons() | masks | dict.fromkeys(partial, reason)
 
 
 def voc_xml(filename: str, size: tuple[int, int], annotations: Iterable[Annotation]) -> bytes:
