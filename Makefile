@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# TORCH_BUILD=cpu spares Linux the CUDA libraries. It acts when .venv is first filled.
+TORCH_BUILD ?=
 LOWEST ?= .venv-lowest
 UV ?= $(BIN)/uv
 
@@ -34,10 +36,16 @@ $(BIN)/python:
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 
-.venv/.installed: pyproject.toml | $(BIN)/python
+.venv/.torch: | $(BIN)/python
+ifneq ($(TORCH_BUILD),)
+	$(BIN)/python -m pip install torch torchvision --index-url https://download.pytorch.org/whl/$(TORCH_BUILD)
+endif
+	touch $@
+
+.venv/.installed: pyproject.toml | .venv/.torch
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/python
+.venv/.installed-dev: pyproject.toml | .venv/.torch
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ .venv/.installed

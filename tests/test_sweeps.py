@@ -2,7 +2,6 @@ import csv
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 import wandb
 import yaml
-from helpers import QUICK, RCNN, REPO, SPY, TINY, metrics, rcnn, sweep_points, write
+from helpers import RCNN, REPO, SPY, TINY, metrics, rcnn, sweep_points, write
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb_server import ENTITY, SWEEP, WandbServer
 
@@ -126,11 +125,10 @@ def test_the_gap_between_runs_is_paired_only_on_the_same_test_images(run_dir):
     assert replace(other, test_ids=["another"]).margin_of_gap(run) is None
 
 
-def test_a_real_agent_reports_each_point_and_goes_on_after_one_that_fails(server, run_dir, shapes, tmp_path):
+def test_a_real_agent_reports_each_point_and_goes_on_after_one_that_fails(server, run_dir, cache_dir, tmp_path):
     """The first point fails before it has a logger. The second has the settings of `run_dir`, so all is cached."""
-    shutil.copytree(shapes, "my data")
-    overrides = [*QUICK, "data.root=my data", "logger.project=shapes", "data.val_fraction=0.15"]
-    assert rcnn("sweep", "none", *overrides, "data.test_split=missing,test", "--out", "sweep.yaml") == 0
+    overrides = f"cache_dir={os.path.relpath(cache_dir)}", "logger.project=shapes", "data.test_split=missing,test"
+    assert rcnn("sweep", "none", *TINY, *overrides, "--out", "sweep.yaml") == 0
 
     (tmp_path / "elsewhere/rcnn").mkdir(parents=True)  # as beside a clone
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -147,6 +145,7 @@ def test_a_real_agent_reports_each_point_and_goes_on_after_one_that_fails(server
     (folder,) = tmp_path.glob("elsewhere/runs/*")
     assert finished.history["val/map"] == finished.summary["val/map"] == metrics(folder)["val"]["map"]
     assert metrics(folder)["val"] == metrics(run_dir)["val"]
+    assert "train/loss" not in finished.history
 
 
 def test_a_run_that_fails_after_it_has_started_is_marked_with_its_cause(server, tmp_path):
