@@ -22,6 +22,11 @@ def scale_pixels(pixels: Tensor) -> Tensor:
     return (pixels.permute(0, 3, 1, 2).float() - 128) / 64
 
 
+def drop_channels(maps: Tensor, share: float, *, training: bool) -> Tensor:
+    """In training, set a random share of the channels of each of `[B, h, w, C]` maps to 0."""
+    return F.dropout2d(maps.permute(0, 3, 1, 2), share, training).permute(0, 2, 3, 1)
+
+
 def activate(features: Tensor) -> Tensor:
     """Normalise each cell of `[B, C, h, w]` features alone, so that no other cell matters, and rectify it."""
     cells = features.permute(0, 2, 3, 1)

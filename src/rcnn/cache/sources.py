@@ -12,6 +12,7 @@ from rcnn.cache.entries import Cache, Key, Task
 from rcnn.data.records import Record
 from rcnn.data.views import View, image_of
 from rcnn.layers import dense_map
+from rcnn.model.batches import feeding_threads
 from rcnn.model.encoder import Encoder
 from rcnn.parts import Maps
 from rcnn.proposals.base import Proposer, checked_boxes
@@ -48,8 +49,7 @@ class Sources:
 
     @property
     def threads(self) -> int:
-        """A GPU needs several threads to keep it fed. On a CPU, the network takes every core."""
-        return 1 if self.encoder.device.type == "cpu" else min(torch.get_num_threads(), 4)
+        return feeding_threads(self.encoder.device)
 
     def compute(self, record: Record) -> Maps:
         return self.encoder(pixels_of(record).to(self.encoder.device), working_side_of(record))

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from rcnn.boxes import Size, size_of
 from rcnn.model.backbone import Architecture, Backbone, flatten
+from rcnn.model.batches import crops_per_batch
 from rcnn.model.bfloat16 import FrozenBfloat16, has_bfloat16
 from rcnn.model.graphs import Input
 from rcnn.model.int8 import Int8Trunk
@@ -167,6 +168,10 @@ class Encoder(Part):
 class CropEncoder(Encoder):
     kind, source = "crop", "pixels"
 
+    def __init__(self, backbone: Backbone, encoding: Encoding) -> None:
+        super().__init__(backbone, encoding)
+        self._batch_sizes: dict[torch.device, int] = {}
+
     @property
     def crop_size(self) -> int:
         patch_size = self.backbone.patch_size
@@ -200,9 +205,9 @@ class CropEncoder(Encoder):
         return super().pool5(maps if maps.shape[-1] == grid else F.adaptive_avg_pool2d(maps, grid))
 
     def pool5_of(self, source: Tensor, boxes: Tensor, image_size: Size) -> Tensor:
-        # A CPU is quickest when a batch's activations fit its cache; a GPU wants them large.
-        pixels_per_batch = 800_000 if self.device.type == "cpu" else 50_000_000
-        batch_size = max(pixels_per_batch // self.crop_size**2, 1)
+        if self.device not in self._batch_sizes:
+            self._batch_sizes[self.device] = crops_per_batch(self.pool5, self.crop_size, self.device)
+        batch_size = self._batch_sizes[self.device]
         source, boxes = source.to(self.device).float(), boxes.to(self.device)
         pool5 = torch.empty(len(boxes), self.backbone.width("pool5"), device=self.device)
         for start in range(0, len(boxes), batch_size):

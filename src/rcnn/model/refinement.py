@@ -8,11 +8,11 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from rcnn.boxes import clip, has_area, rescale, size_of, with_whole_image
-from rcnn.layers import dense_map
+from rcnn.layers import dense_map, drop_channels
 from rcnn.model.edge_network import EdgeNetwork
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import MARGIN_LOG_ODDS, Stage, weakened
-from rcnn.model.suppression import neighbours
+from rcnn.model.suppression import soften
 from rcnn.parts import Maps
 from rcnn.proposals.base import Example, mean_over_shapes, stacked
 from rcnn.ranges import Fraction, NonNegative, Positive
@@ -68,7 +68,7 @@ class RefineEdges(Stage):
         chosen = chosen.replace(boxes=boxes, scores=weakened(chosen.scores, log_factors))
         others = others.replace(scores=weakened(others.scores, F.pad(log_factors, (0, 1)).min()))
         regions = Regions.cat([chosen[has_area(boxes)], others]).best_first()
-        return weaken_duplicates(regions, rules.soft_nms).best_first()
+        return soften(regions, rules.soft_nms, by="amax").best_first()
 
     def loss(self, examples: list[Example]) -> Tensor:
         """Return the loss of moving jittered objects back. Every example must have an object."""
@@ -80,7 +80,7 @@ class RefineEdges(Stage):
             boxes = example.in_working_pixels().objects.boxes
             drawn.append(boxes[torch.randperm(len(boxes)).repeat(count)[:count]])
         objects, (pixels, trunk) = torch.stack(drawn), stacked(examples)
-        trunk = F.dropout2d(trunk.permute(0, 3, 1, 2), self.rules.dropout, self.training).permute(0, 2, 3, 1)
+        trunk = drop_channels(trunk, self.rules.dropout, training=self.training)
         return self.network(pixels, trunk, jitter(objects)).loss(objects.flatten(0, 1))
 
 
@@ -89,10 +89,3 @@ def jitter(boxes: Tensor) -> Tensor:
     spreads = torch.empty_like(boxes[..., :1]).uniform_(_LEAST_JITTER, _MOST_JITTER)
     shifts = (spreads * torch.randn_like(boxes)).clamp(-_LARGEST_SHIFT, _LARGEST_SHIFT)
     return boxes + shifts * (boxes[..., 2:] - boxes[..., :2]).tile(2)
-
-
-def weaken_duplicates(regions: Regions, sigma: float) -> Regions:
-    """Lower each region's confidence by its greatest overlap with an earlier one of its class."""
-    rows, others, ious = neighbours(regions, regions)
-    greatest = torch.zeros_like(regions.scores).scatter_reduce(0, rows, torch.where(others < rows, ious, 0), "amax")
-    return regions.replace(scores=weakened(regions.scores, -greatest.square() / sigma))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from pydantic import PositiveInt
@@ -93,8 +94,9 @@ def vote(kept: Regions, voters: Regions, min_iou: float, support: float) -> Regi
     return kept.replace(boxes=sums / totals[:, None], scores=weakened(kept.scores, log_factors))
 
 
-def soften(kept: Regions, sigma: float) -> Regions:
-    """Lower the confidence of each box that overlaps an earlier one of its class."""
+def soften(kept: Regions, sigma: float, by: Literal["sum", "amax"] = "sum") -> Regions:
+    """Lower each box's confidence by its overlaps with earlier boxes of its class: all of them, or the greatest."""
     rows, others, ious = neighbours(kept, kept)
     penalties = torch.where(others < rows, ious.square() / sigma, 0)
-    return kept.replace(scores=weakened(kept.scores, -torch.zeros_like(kept.scores).index_add(0, rows, penalties)))
+    totals = torch.zeros_like(kept.scores).scatter_reduce(0, rows, penalties, by)
+    return kept.replace(scores=weakened(kept.scores, -totals))

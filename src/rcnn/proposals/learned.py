@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchvision.ops import nms
 
 from rcnn.boxes import clip, rescale, size_of
-from rcnn.layers import Residual, activate, dense_map, residuals, scale_pixels
+from rcnn.layers import Residual, activate, dense_map, drop_channels, residuals, scale_pixels
 from rcnn.parts import Maps
 from rcnn.proposals.assignment import Cells, Targets, assign, proposal_loss
 from rcnn.proposals.base import Example, Proposer, mean_over_shapes, stacked
@@ -64,7 +64,7 @@ class LearnedProposer(Proposer):
 
     def cells(self, pixels: Tensor, trunk: Tensor) -> Cells:
         """Predict from `[B, H, W, 3]` pixels and their `[B, h, w, channels]` maps."""
-        trunk = F.dropout2d(trunk.permute(0, 3, 1, 2), self.rules.dropout, self.training).permute(0, 2, 3, 1)
+        trunk = drop_channels(trunk, self.rules.dropout, training=self.training)
         coarse = self.coarse(self.narrow(trunk).permute(0, 3, 1, 2))
         stem_size = [side * _STEM_PIXELS_PER_CELL for side in trunk.shape[1:3]]
         detail = self.stem(F.interpolate(scale_pixels(pixels), stem_size, mode="bilinear"))
