@@ -1,39 +1,43 @@
 #!/bin/bash
-# Start a throwaway single-node SLURM on loopback, submit the shipped job with two ranks, requeue it while it
-# fine-tunes, and check that it finishes. Needs root, Debian's slurm-wlm and munge, and `rcnn` on the PATH.
+# Start a throwaway SLURM of two nodes on loopback, and run real jobs on it:
+#   1. the shipped script with two ranks, as one task of a job array, which is requeued while it fine-tunes;
+#   2. seven tasks on two nodes, inside a job named bash;
+#   3. two tasks that are not ranks: refused, unless each is a sweep's agent.
+# Needs root, Debian's slurm-wlm and munge, `rcnn` on the PATH, and a host name that resolves to loopback.
 set -euo pipefail
 script=$(realpath "$(dirname "$0")/../conf/cluster/train.sbatch")
 work=$(mktemp -d)
 cd "$work"
 chmod 755 .
-mkdir state spool
+nodes=(localhost "$(hostname -s)")
+mkdir state "${nodes[@]/#/spool-}"
 export SLURM_CONF=$work/slurm.conf
 cat >slurm.conf <<CONF
 ClusterName=loopback
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmctldPort=16817
-SlurmdPort=16818
 SlurmUser=root
-AuthInfo=socket=$work/munge.socket,cred_expire=5
+AuthInfo=socket=$work/munge.socket,cred_expire=20
 StateSaveLocation=$work/state
-SlurmdSpoolDir=$work/spool
+SlurmdSpoolDir=$work/spool-%n
 SlurmctldPidFile=$work/slurmctld.pid
-SlurmdPidFile=$work/slurmd.pid
+SlurmdPidFile=$work/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SchedulerParameters=sched_interval=2
 SlurmdParameters=config_overrides
 MpiDefault=none
-NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=2
+NodeName=${nodes[0]} NodeAddr=127.0.0.1 Port=16818 CPUs=4
+NodeName=${nodes[1]} NodeAddr=127.0.0.1 Port=16819 CPUs=4
 PartitionName=main Nodes=ALL Default=YES State=UP
 CONF
 
 wait_for() {
-    for _ in $(seq 1200); do
+    for _ in $(seq 900); do
         eval "$1" 2>/dev/null && return
-        sleep 0.25
+        sleep 1
     done
     echo "Gave up waiting for: $1. The logs are in $work." >&2
     exit 1
@@ -45,18 +49,37 @@ munged --foreground --force --key-file="$work/munge.key" --socket="$work/munge.s
     --pid-file="$work/munged.pid" --seed-file="$work/munged.seed" 2>munged.log &
 wait_for '[ -S munge.socket ]'
 slurmctld -D >slurmctld.log 2>&1 &
-slurmd -D >slurmd.log 2>&1 &
-wait_for 'sinfo --noheader | grep -q idle'
+for node in "${nodes[@]}"; do
+    slurmd -D -N "$node" >"slurmd-$node.log" 2>&1 &
+done
+wait_for '[ "$(sinfo --noheader --states=idle --format=%D)" = 2 ]'
 
-job=$(sbatch --parsable --ntasks-per-node=2 --cpus-per-task=1 --output=job.log "$script" \
-    run_dir=run cache_dir=cache trainer.accelerator=cpu data.reader.train=21 data.reader.test=9 \
-    backbone.crop_size=32 proposals.limit=60 finetune.steps=40 finetune.checkpoint_every=5)
-wait_for 'ls run/checkpoints/*.ckpt >/dev/null'
-scancel --batch --signal=USR1 "$job"  # what SLURM sends before the time limit
-wait_for "scontrol show job $job | grep -qE 'JobState=(COMPLETED|FAILED)'"
+small=(cache_dir=cache trainer.accelerator=cpu data.reader.train=21 data.reader.test=9 report.pictures=1
+    backbone.crop_size=32 "backbone.stages=[2]" backbone.head_width=64 proposals.size=128 proposals.limit=60)
 
-tr '\r' '\n' <job.log | grep -v '^Training'
-scontrol show job "$job" | grep 'JobState=COMPLETED'
-scontrol show job "$job" | grep 'Restarts=1'
-test -f run/metrics.json
-echo "Requeued and finished. The logs are in $work."
+echo "1. A job array"
+array=$(sbatch --parsable --array=0-1 --ntasks=2 --cpus-per-task=1 --output=array-%a.log "$script" "${small[@]}" \
+    'run_dir=array-${oc.env:SLURM_ARRAY_TASK_ID}' 'seed=${oc.decode:${oc.env:SLURM_ARRAY_TASK_ID}}' \
+    finetune.steps=40 finetune.checkpoint_every=5)
+wait_for 'ls array-1/checkpoints/*.ckpt >/dev/null'
+scancel --batch --signal=USR1 "${array}_1"  # what SLURM sends before the time limit
+wait_for '[ -z "$(squeue --noheader)" ]'
+tr '\r' '\n' <array-1.log | grep -v '^Training'
+for task in 0 1; do
+    scontrol show job "${array}_$task" | grep JobState=COMPLETED
+    scontrol show job "${array}_$task" | grep "Restarts=$task"
+    test -f "array-$task/metrics.json"
+done
+
+echo "2. Seven tasks on two nodes"
+salloc --job-name=bash --nodes=2 --ntasks=7 srun rcnn train "${small[@]}" trainer=ddp run_dir=seven finetune.steps=3 |
+    tee seven.log
+grep -q "Ranks: 7, on 2 node" seven.log
+test -f seven/metrics.json
+
+echo "3. Tasks that are not ranks"
+if srun --ntasks=2 rcnn train "${small[@]}" run_dir=refused 2>refused.log; then exit 1; fi
+grep "need trainer=ddp" refused.log
+WANDB_SWEEP_ID=sweep srun --ntasks=2 rcnn train "${small[@]}" finetune.steps=3 'run_dir=agent-${oc.env:SLURM_PROCID}'
+cmp agent-0/metrics.json agent-1/metrics.json
+echo "All jobs did as they should. The logs are in $work."

@@ -1,12 +1,10 @@
-import signal
-import subprocess
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import spy
 import torch
-from helpers import RCNN, assert_saved_as_scored, metrics, record, train
+from helpers import assert_saved_as_scored, metrics, record
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -44,25 +42,10 @@ def test_odd_and_empty_images_give_no_objects(learned_run, shape):
 
 
 def test_two_ranks_learn_as_well(learned_run, learned_parts, tmp_path):
-    subprocess.run([*RCNN, "train", *learned_parts, "cache_dir=cache", "run_dir=run", "trainer=ddp"], check=True)
+    codes, errors = spy.run(["train", *learned_parts, "cache_dir=cache", "run_dir=run", "trainer=ddp"], spy.tasks(2))
+    assert codes == [0, 0], errors
     result = metrics(tmp_path / "run")
     assert result["map"] > 0.97 and result["coco"]["ap75"] > 0.95
-
-
-def test_a_run_that_is_killed_in_each_new_step_gives_the_undisturbed_result(learned_parts, tmp_path):
-    short = [
-        f"{group}.{setting}"
-        for group in ("proposer_training", "refiner_training")
-        for setting in ("steps=40", "checkpoint_every=5")
-    ]
-    settings = [*learned_parts, *short, "views.count=30", "finetune.steps=3", "finetune.checkpoint_every=9"]
-    for checkpoints in (1, 2):
-        with subprocess.Popen([*RCNN, "train", *settings, "cache_dir=cache", "run_dir=run"]) as job:
-            while job.poll() is None and len(list(tmp_path.glob("run/checkpoints/*.ckpt"))) < checkpoints:
-                time.sleep(0.01)
-            job.kill()
-        assert job.returncode == -signal.SIGKILL
-    assert train(tmp_path / "run", "cache_dir=cache", base=settings) == train(tmp_path / "whole", base=settings)
 
 
 @given(st.integers(0, 10_000), st.sampled_from([0.3, 1, 2]))

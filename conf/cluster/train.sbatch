@@ -4,7 +4,6 @@
 #   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 conf/cluster/train.sbatch experiment=paper
 #SBATCH --job-name=rcnn
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
 #SBATCH --requeue
@@ -12,9 +11,14 @@
 #SBATCH --signal=B:USR1@120
 set -u
 
+# One task of a job array has the array's own id, by which all of its tasks would be requeued.
+job=$SLURM_JOB_ID
+if [ -n "${SLURM_ARRAY_JOB_ID:-}" ]; then
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
+
 # Shortly before the time limit, go back into the queue. The same command then resumes, whatever the stage.
-# This shell takes the signal because Lightning's own handler is only installed during fine-tuning.
-trap 'echo "Requeueing job $SLURM_JOB_ID"; scontrol requeue "$SLURM_JOB_ID"; wait' USR1
+trap 'echo "Requeueing job $job"; scontrol requeue "$job"; wait' USR1
 
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 rcnn train trainer=ddp "$@" &
 wait $!

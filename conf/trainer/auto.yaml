@@ -3,3 +3,4 @@ accelerator: auto
 distributed: false
 devices: null
 num_nodes: null
+timeout: 600

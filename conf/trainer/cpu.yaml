@@ -3,3 +3,4 @@ accelerator: cpu
 distributed: false
 devices: null
 num_nodes: null
+timeout: 600

@@ -3,3 +3,4 @@ accelerator: auto
 distributed: true
 devices: null
 num_nodes: null
+timeout: 600

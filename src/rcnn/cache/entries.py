@@ -111,7 +111,7 @@ class Cache:
         missing = [task for task in tasks if task.key not in self]
         sample, rest = missing[:_SIZE_SAMPLE], missing[_SIZE_SAMPLE:]
         if rest:
-            sizes = [len(to_bytes(task.key.kind, self.get(task))) for task in sample]
+            sizes = list(map(self._size_on_disk, sample))
             require_space({self.root: len(rest) * sum(sizes) / len(sizes)})
 
         def attempt(task: Task) -> None:
@@ -123,6 +123,13 @@ class Cache:
         for task in missing:
             if task.key not in self:
                 self.get(task)
+
+    def _size_on_disk(self, task: Task) -> int:
+        """Compute an entry, and return its file's size. One that is pruned in that moment counts as empty."""
+        self.get(task)
+        with suppress(FileNotFoundError):
+            return self.path(task.key).stat().st_size
+        return 0
 
     def files(self) -> Iterator[StoredFile]:
         """List the entries and unfinished writes, and nothing that anyone else has put in the folder."""

@@ -17,8 +17,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from pytorch_lightning.loggers import CSVLogger, Logger
-from pytorch_lightning.utilities import rank_zero_only
 
+from rcnn import ranks
 from rcnn.cache.entries import Cache
 from rcnn.config.composition import explained, typed
 from rcnn.config.overrides import normalise
@@ -28,6 +28,8 @@ from rcnn.errors import RcnnError, complain
 from rcnn.pipeline.job import Job
 from rcnn.pipeline.run_folder import claim, fingerprint
 from rcnn.reports.tracking import Wandb
+
+_MOST_WORKERS = 16
 
 
 def compose(overrides: Sequence[str], config_name: str = "config") -> Any:
@@ -75,27 +77,21 @@ def run_folder(config: JobConfig) -> Path:
 
 
 def is_first_rank() -> bool:
-    """This is known from the launcher's variables, before any process group exists."""
-    return rank_zero_only.rank == 0  # type: ignore[attr-defined]
+    return ranks.is_first()
 
 
 def prepare_process(config: JobConfig) -> None:
+    """Refuse a launch that cannot work, meet any ranks that a launcher has started, and quieten the libraries."""
     if config.is_multirun and config.trainer.distributed:
         raise RcnnError(
             "--multirun cannot be combined with trainer=ddp, as every rank would run the whole sweep. "
             "Submit one job for each point, or sweep on one device."
         )
-    config.trainer.layout()
+    config.trainer.join(fingerprint(as_plain(config)))
     logging.getLogger("rcnn").setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     for library in ("pytorch_lightning", "lightning_fabric", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")  # advice that does not apply
-
-
-def _workers(config: JobConfig) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or cores // config.trainer.layout()[0]
-    return config.workers or min(max(share, 1), 16)
 
 
 def _open_logger(config: JobConfig, folder: Path) -> AbstractContextManager[Logger]:
@@ -111,6 +107,7 @@ def _open_logger(config: JobConfig, folder: Path) -> AbstractContextManager[Logg
 def open_job(config: JobConfig) -> Iterator[Job]:
     folder, arguments = run_folder(config), build_trainer_arguments(config.trainer.model_extra or {})
     with claim(folder, as_plain(config), is_first_rank=is_first_rank()), _open_logger(config, folder) as logger:
-        device = config.trainer.launch()
-        yield Job(folder, Cache(config.cache_dir), logger, config.trainer, arguments, device, _workers(config))
+        device, cores = config.trainer.launch(fingerprint(as_plain(config)))
+        workers = config.workers or min(cores, _MOST_WORKERS)
+        yield Job(folder, Cache(config.cache_dir), logger, config.trainer, arguments, device, workers)
         logger.finalize("success")

@@ -1,9 +1,9 @@
 """Batches for fine-tuning and for pre-training. An item of these data sets is a whole batch."""
 
-from collections.abc import Callable
+import copy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 import pytorch_lightning as pl
@@ -18,22 +18,13 @@ from rcnn.data.images import find_images, load_image
 from rcnn.data.labels import soft_targets, training_regions
 from rcnn.data.records import Dataset, Record
 from rcnn.errors import RcnnError
+from rcnn.finetune.optimisation import Learner
 from rcnn.finetune.sampler import BatchRecipe, RegionSampler
+from rcnn.finetune.workers import CachedSources, Step, Steps, without_weights
 from rcnn.model.encoder import Encoder
 from rcnn.model.warp import Windows
 
 Batch = dict[str, Any]
-
-
-class _Steps(torch.utils.data.Dataset[Any]):
-    def __init__(self, make_batch: Callable[[int], Any], steps: range) -> None:
-        self.make_batch, self.steps = make_batch, steps
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.make_batch(self.steps[index])
 
 
 class StepDataModule(pl.LightningDataModule):
@@ -49,14 +40,34 @@ class StepDataModule(pl.LightningDataModule):
     def batch(self, split: str, rank: int, rank_count: int, step: int) -> Any:
         raise NotImplementedError
 
+    def for_workers(self) -> Self:
+        """Return a copy that makes the same batches in another process. It must pickle, and hold no network."""
+        twin = copy.copy(self)
+        twin.trainer = None
+        return twin
+
+    def uses_workers(self) -> bool:
+        """On a CPU, worker processes would only take cores from the network."""
+        return self.workers > 0 and self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+
     def _loader(self, split: str, steps: range) -> DataLoader[Any]:
-        steps_of_rank = _Steps(partial(self.batch, split, ranks.index(), ranks.count()), steps)
-        if self.workers and self.trainer is not None and self.trainer.strategy.root_device.type == "cuda":
-            # Forked workers share the tables of regions. On a CPU they would only take cores from the network.
+        assert self.trainer is not None
+        # Where a batch has fewer examples than there are ranks, the last ranks repeat the first ones' and count as 0.
+        busy_ranks = min(ranks.count(), cast(Learner, self.trainer.lightning_module).batch_size)
+        own = split, ranks.index() % busy_ranks, busy_ranks, steps
+        if steps and self.uses_workers():
             return DataLoader(
-                steps_of_rank, None, num_workers=self.workers, pin_memory=True, multiprocessing_context="fork"
+                Steps(self.for_workers().batch, *own),
+                batch_size=None,
+                num_workers=min(self.workers, len(steps)),
+                pin_memory=torch.cuda.is_available(),
+                persistent_workers=True,  # one that is spawned takes seconds to start
             )
-        return DataLoader(steps_of_rank, batch_size=None)
+        return DataLoader(Steps(self.batch, *own), batch_size=None)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Make a batch that a worker has handed back, because only the network can restore one of its maps."""
+        return self.batch(*batch) if isinstance(batch, Step) else batch
 
     def train_dataloader(self) -> DataLoader[Any]:
         assert self.trainer is not None
@@ -85,6 +96,12 @@ class RegionDataModule(StepDataModule):
     ) -> None:
         super().__init__(val_batches, workers)
         self.dataset, self.proposals, self.sources, self.recipe, self.seed = dataset, proposals, sources, recipe, seed
+
+    def for_workers(self) -> Self:
+        twin = super().for_workers()
+        records = self.dataset.splits["train"] + self.dataset.splits["val"]
+        twin.sources, twin.samplers = cast(Sources, CachedSources(self.sources, records)), self.samplers
+        return twin
 
     @cached_property
     def samplers(self) -> dict[str, RegionSampler]:
@@ -161,6 +178,11 @@ class ImageFolderDataModule(StepDataModule):
         }
         if len(self.classes) < 2 or not self.items["train"]:
             raise RcnnError(f"{root} must hold train/CLASS/IMAGE for two classes or more")
+
+    def for_workers(self) -> Self:
+        twin = super().for_workers()
+        twin.encoder = without_weights(self.encoder)  # for crops it only resizes and samples
+        return twin
 
     def batch(self, split: str, rank: int, rank_count: int, step: int) -> Batch:
         rng, items = np.random.default_rng([self.seed, step]), self.items[split]

@@ -102,6 +102,8 @@ class Learner(pl.LightningModule):
     def _step(self, batch: Any, split: str) -> Tensor:
         figures, count = self.measure(batch)
         weight = count * ranks.count() / self.batch_size  # so that the mean over the ranks is the whole batch's
+        if ranks.index() >= self.batch_size:
+            weight = 0  # no example is left for this rank, which repeats another's only to keep in step
         logged = {f"{self.log_prefix}{split}/{name}": value * weight for name, value in figures.items()}
         self.log_dict(logged, prog_bar=True, batch_size=1, sync_dist=True)
         return figures["loss"] * weight

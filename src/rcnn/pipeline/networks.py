@@ -91,6 +91,8 @@ def train_network(
             if will_train and ranks.is_first():
                 job.cache.write(key, module.trained_state())
             lock.close()
+            if will_train and ranks.count() > 1:
+                _take_first_ranks_buffers(module)
             module.zero_grad()
             module.to(job.device).eval()  # Lightning has moved it to the CPU
             job.add_time(name, time.perf_counter() - start)
@@ -116,6 +118,13 @@ def train_part(
     data = ExampleDataModule(dataset.splits, sources, settings, seed, weight)
     inputs = [part.identity, sources.settings, labels_digest(dataset)]
     train_network(job, name, module, data, len(dataset.splits["train"]), inputs)
+
+
+def _take_first_ranks_buffers(module: Learner) -> None:
+    """Each rank's last batch has moved its BatchNorm statistics, but all must go on with those that are saved."""
+    trained = module.trained_state()
+    buffers = {name: value.cpu() for name, value in module.named_buffers() if name in trained}
+    module.load_state_dict(ranks.from_first(buffers), strict=False)
 
 
 def _take_lock(job: Job, key: Key, stack: ExitStack) -> None:

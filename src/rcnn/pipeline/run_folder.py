@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
 _MACHINERY = ("run_dir", "cache_dir", "data.reader.root", "workers", "logger.", "report.")
-_HARDWARE = ("trainer.accelerator", "trainer.distributed", "trainer.devices", "trainer.num_nodes")
+_HARDWARE = ("trainer.accelerator", "trainer.distributed", "trainer.devices", "trainer.num_nodes", "trainer.timeout")
 _BOOKKEEPING = (".checkpoint_every", ".val_every", ".val_batches")
 _MAIN_RESULTS = ("detector.safetensors", "backbone.safetensors", "metrics.json")
 _RESULTS = ("report.html", "splits.json", "analysis.json", "results", "pictures", *_MAIN_RESULTS)
