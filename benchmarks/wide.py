@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import av
 import typer
 from PIL import Image
 
@@ -37,6 +38,11 @@ COMMANDS = [
     ("audit, 3,756 images", "audit data/VOCdevkit --split train --split val", True),
     ("units, 20 images of 12 MP", "units 2-cold --data large", False),
     ("quantise", "quantise 3-cold small --out int8.safetensors", False),
+    ("export in int8", "export 1-cold --onnx graph.onnx --int8", False),
+    ("detect with the graph, 1 image of 0.05 MP", "detect graph.onnx small/0.jpg", False),
+    ("detect with the graph, 500 images of 0.05 MP", "detect graph.onnx small --counts counts.csv", False),
+    ("detect and draw, 100 frames of 0.9 MP", "detect graph.onnx clip.mp4 --draw drawn-clip", False),
+    ("review, 29 + 7 images", "review 0-cold --out review", False),
     ("pretrain, 10 steps of 256", "pretrain root=classes pretrain.steps=10 run_dir={run}", False),
     ("compare, 2 runs", "compare 0-cold 1-cold --plot plot.png", False),
     ("fetch", f"fetch experiment=fast {BCCD}", False),
@@ -69,6 +75,11 @@ def write_inputs(data: Path) -> None:
         for folder, size in (sizes | {"large": (4000, 3000)} if number < 20 else sizes).items():
             Path(folder).mkdir(parents=True, exist_ok=True)
             Image.open(path).resize(size, Image.Resampling.BILINEAR).save(f"{folder}/{number}.jpg", quality=90)
+    with av.open("clip.mp4", "w") as clip:
+        stream = clip.add_stream("h264", rate=25, width=1280, height=720)
+        for number in range(100):
+            clip.mux(stream.encode(av.VideoFrame.from_image(Image.open(f"small/{number // 10}.jpg"))))
+        clip.mux(stream.encode())
 
 
 def python(arguments: list[str], cache: str) -> tuple[float, float, str]:

@@ -51,7 +51,7 @@ def train(overrides: Overrides = None) -> None:
     rcnn train warp=anisotropic padding=16                  generated data, ResNet-18
     rcnn train experiment=best data.root=FOLDER             your own data
     rcnn train --multirun svm.negative_iou=0.2,0.3          a sweep
-    rcnn train study=warp                                   layers, classifier, regression or warp
+    rcnn train study=warp                                   or layers, classifier, regression, thresholds, segmentation
     rcnn train --cfg job                                    show every setting
 
     \b
