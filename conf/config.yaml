@@ -4,6 +4,7 @@ defaults:
   - optimisation@finetune
   - optimisation@proposer_training
   - optimisation@refiner_training
+  - optimisation@mask_training
   - _self_
   - backbone: resnet18
   - proposals: fast
@@ -20,6 +21,7 @@ tiles: "off"
 standardise: false
 classifier: svm
 refine: none
+masks: none
 learn_difficult: false
 
 data:
@@ -65,6 +67,21 @@ refiner:
   soft_nms: 0.4
 
 refiner_training:
+  steps: auto
+  auto_steps: 1800
+  images_per_batch: 4
+  optimizer: muon
+  lr: 0.002
+  weight_decay: 0.1
+  max_gradient_norm: 2
+  warmup: 30
+
+mask_head:
+  width: 48
+  dropout: 0.1
+  boxes_per_image: 4
+
+mask_training:
   steps: auto
   auto_steps: 1800
   images_per_batch: 4

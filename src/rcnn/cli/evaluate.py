@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import TYPE_CHECKING, cast
 
 from rcnn.cli.past_run import PastRun
 from rcnn.cli.scored_images import ScoredImages
@@ -17,11 +15,12 @@ from rcnn.data.voc import VocReader
 from rcnn.errors import RcnnError
 from rcnn.evaluation.result_files import comp4_files, read_coco, read_comp4, write_coco, write_comp4
 from rcnn.evaluation.scores import score
+from rcnn.evaluation.segmentation import MaskScores, is_segmented, score_masks
 from rcnn.evaluation.voc import Results
 from rcnn.files import write_json
 from rcnn.outputs import Outputs
 from rcnn.progress import track
-from rcnn.reports.tables import print_ap, print_notes
+from rcnn.reports.tables import print_ap, print_mask_scores, print_notes
 
 if TYPE_CHECKING:
     from rcnn.model.detector import Detector
@@ -52,16 +51,26 @@ def _with_classes_of(detector: "Detector", dataset: Dataset) -> Dataset:
 
 def _detect(
     detector: "Detector", records: list[Record], classes: list[str], proposals: Path | None, limit: int | None
-) -> Results:
+) -> tuple[Results, MaskScores | None]:
+    """Return the detections, and the scores of their masks if both the detector and the images have masks."""
+    import torch
+
+    from rcnn.evaluation.pasting import judge_masks
+    from rcnn.masks import MaskedDetections
     from rcnn.proposals.stored import ProposalsFile, StoredProposals
     from rcnn.regions import as_arrays
 
     stored = proposals and StoredProposals(ProposalsFile(str(proposals), limit), [record.file for record in records])
     labels = list(map(class_key, classes))
-    found = (detector(r.file, 0, stored.of(r.file, r.size) if stored else None) for r in track(records, "Detecting"))
-    results = Results.of(list(map(as_arrays, found)))
-    relabelled = np.array([labels.index(class_key(name)) for name in detector.classes])
-    return results._replace(labels=relabelled[results.labels])
+    relabelled = torch.tensor([labels.index(class_key(name)) for name in detector.classes])
+    has_masks, rows, judged = any(record.has_masks for record in records), [], {}
+    for record in track(records, "Detecting"):
+        found = detector(record.file, 0, stored.of(record.file, record.size) if stored else None)
+        found["labels"].copy_(relabelled[found["labels"]])
+        rows.append(as_arrays(found))
+        if has_masks and is_segmented(record):
+            judged[record] = judge_masks(record, cast(MaskedDetections, found), detector.paste_threshold, len(classes))
+    return Results.of(rows), score_masks(list(judged.values()), list(judged), classes) if judged else None
 
 
 def evaluate(
@@ -79,6 +88,7 @@ def evaluate(
         raise RcnnError(f"there is nothing at {source}")
     run, detector = PastRun.of(source), _detector_at(source, device)
     reader = open_data(data, format)
+    reader.with_masks = detector is not None and detector.has_masks
     if isinstance(reader, VocReader) and (results_dir or source.suffix == ".json"):
         # VOC has no category ids. They are counted over all its classes, so that every split has the same.
         whole = load_dataset(open_data(data, format), [WHOLE_SET], classes=run.classes, images=False, strict=False)
@@ -98,8 +108,9 @@ def evaluate(
     inputs = [source, *source.glob("comp[34]*.txt")]
     outputs.check([*result_files, json] if json else result_files, inputs=inputs)
 
+    masks = None
     if detector:
-        results = _detect(detector, records, dataset.classes, proposals, run.stored_proposal_limit)
+        results, masks = _detect(detector, records, dataset.classes, proposals, run.stored_proposal_limit)
     elif source.is_dir():
         results = read_comp4(source, records, dataset.classes)
     else:
@@ -111,6 +122,9 @@ def evaluate(
     metric = metric or (run.metric if run.folder else official_metric(data))
     scores = score(results, records, dataset.classes, metric)
     print_ap(dataset.classes, {"AP": scores})
+    if masks:
+        print_mask_scores(dataset.classes, masks)
     if json:
+        figures = scores.as_json() | (masks.as_json() if masks else {})
         with outputs.writing(json):
-            write_json(json, scores.as_json() | {"images": len(records), "notes": dataset.notes})
+            write_json(json, figures | {"images": len(records), "notes": dataset.notes})

@@ -18,12 +18,13 @@ from rcnn.data.splits import load_splits
 from rcnn.model.detector import FILE_NAME
 from rcnn.pipeline.encoding import backbone_for
 from rcnn.pipeline.job import Built, Job, OwnParts
+from rcnn.pipeline.masking import require_masks
 from rcnn.pipeline.result import Run
 from rcnn.pipeline.run import train_detector
 from rcnn.pipeline.run_folder import flat, publishing, refuse_data_folder
 from rcnn.reports.comparison import Comparison, StoredRun
 from rcnn.reports.run_report import RunReport
-from rcnn.reports.tables import print_ap, print_notes
+from rcnn.reports.tables import print_ap, print_mask_scores, print_notes
 from rcnn.reports.tracking import log_report
 
 log = logging.getLogger(__name__)
@@ -64,12 +65,17 @@ def run(config: RunConfig, callbacks: Sequence[pl.Callback] = ()) -> Run:
 def _load_data(config: RunConfig) -> Dataset:
     log.info("Data: %s. Choose with data.root=FOLDER, or data=voc2007.", config.data.root or "generated shapes")
     reader = build(config.data.reader, "data.reader")
+    reader.with_masks = config.masks != "none"
     dataset = load_splits(reader, config.data)
     refuse_data_folder(run_folder(config), reader.root, [r.file for split in dataset.splits.values() for r in split])
     for role, records in dataset.splits.items():
         objects = dataset.object_counts(role).sum()
         log.info("  %s: %d images, %d objects (%s)", role, len(records), objects, dataset.origins[role])
+    if reader.with_masks:
+        counts = (f"{sum(r.has_masks for r in records)} {role}" for role, records in dataset.splits.items())
+        log.info("  Masks: in %s images", ", ".join(counts))
     print_notes(dataset.notes)
+    require_masks(config, dataset)
     return dataset
 
 
@@ -81,6 +87,8 @@ def _publish(finished: Run, config: RunConfig, job: Job) -> None:
     job.log(finished.logged_figures())
     log_report(job.logger, report, config.logger.get("pictures", 0))
     print_ap(finished.dataset.classes, {name: outcome.scores for name, outcome in report.variants.items()})
+    if "test" in finished.mask_scores:
+        print_mask_scores(finished.dataset.classes, finished.mask_scores["test"])
     log.info("Detector: %s\nReport:   %s", job.folder / FILE_NAME, job.folder / "report.html")
     log.info("Beside them: metrics.json, config.yaml, pictures/ and results/.")
 

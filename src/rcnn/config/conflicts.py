@@ -25,6 +25,8 @@ def refuse_conflicts(config: RunConfig) -> None:
         problems.append("classifier=softmax needs finetune.steps above 0; without fine-tuning, set classifier=svm")
     if config.regions == "shared" and config.mean == "region":
         problems.append("mean=region needs regions=crop; with a shared map, choose dataset or backbone")
+    if config.masks == "head" and not config.mask_training.steps:
+        problems.append("masks=head needs mask_training.steps above 0")
     if config.data.root and config.data.reader["_target_"].endswith(".demo_data"):
         problems.append("data=demo generates its images, and does not read data.root; set data=auto")
     refuse(problems, "the settings")
@@ -76,6 +78,9 @@ def _unread_in_run(config: RunConfig) -> Iterator[Unread]:
     yield from _unread_in_optimisation("refiner_training", config.refiner_training)
     if config.refine != "edges":
         yield "refiner refiner_training", "it needs refine=edges"
+    yield from _unread_in_optimisation("mask_training", config.mask_training)
+    if config.masks != "head":
+        yield "mask_head mask_training", "it needs masks=head"
     if not config.views.count:
         yield (
             " ".join(f"views.{name}" for name in vars(config.views) if name != "count"),

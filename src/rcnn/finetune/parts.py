@@ -1,4 +1,4 @@
-"""Training a proposer or a refiner on the cached maps, by its own loss."""
+"""Training a proposer, a refiner or a mask head on the cached maps, by its own loss."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +16,7 @@ from rcnn.data.labels import targets
 from rcnn.data.records import Record
 from rcnn.finetune.datamodules import StepDataModule
 from rcnn.finetune.optimisation import Learner, Optimisation
+from rcnn.model.mask_head import MaskHead
 from rcnn.model.refinement import RefineEdges
 from rcnn.proposals.base import Example, Proposer
 from rcnn.regions import Regions
@@ -31,7 +32,7 @@ class PartLearner(Learner):
     def __init__(
         self,
         name: str,
-        part: Proposer | RefineEdges,
+        part: Proposer | RefineEdges | MaskHead,
         settings: PartTraining,
         seed: int,
         autocast: Callable[[], AbstractContextManager[Any]],
@@ -72,7 +73,11 @@ class ExampleDataModule(StepDataModule):
         for position in range(step * self.batch_size, (step + 1) * self.batch_size)[rank::rank_count]:
             epoch, place = divmod(position, sum(weights))
             record = self.splits[split][_order(weights, self.seed, epoch)[place]]
-            boxes, labels = targets(record)
-            ignored = Regions(torch.from_numpy(record.boxes[record.ignored]))
-            examples.append(Example(self.sources.maps(record), Regions(boxes, labels=labels), ignored))
+            examples.append(self.example(record, position))
         return examples
+
+    def example(self, record: Record, position: int) -> Example:
+        """Make the example that has this position in the whole of training."""
+        boxes, labels = targets(record)
+        ignored = Regions(torch.from_numpy(record.boxes[record.ignored]))
+        return Example(self.sources.maps(record), Regions(boxes, labels=labels), ignored)

@@ -13,6 +13,7 @@ from rcnn.model.edge_network import GRID, WindowNetwork
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import Stage
 from rcnn.parts import Maps
+from rcnn.proposals.base import Example, mean_over_shapes, stacked
 from rcnn.ranges import Fraction
 from rcnn.regions import Regions
 
@@ -81,3 +82,14 @@ class MaskHead(MaskStage):
             logits = self.network(pixels[None], dense_map(maps)[None], rescale(boxes, size, size_of(pixels))[None])
         masks = logits.new_zeros(regions.boxes.shape[0], MASK_SIDE, MASK_SIDE).index_put((rows,), logits[:-1].sigmoid())
         return Regions(regions.boxes, scores=regions.scores, labels=regions.labels, masks=masks)
+
+    def loss(self, examples: list[Example]) -> Tensor:
+        """Return the cross-entropy with the true `masks` of each example's objects, by their `weights`."""
+        return mean_over_shapes(self._loss, examples)
+
+    def _loss(self, examples: list[Example]) -> Tensor:
+        objects = Regions.cat([example.in_working_pixels().objects for example in examples])
+        pixels, trunk = stacked(examples)
+        trunk = F.dropout2d(trunk.permute(0, 3, 1, 2), self.rules.dropout, self.training).permute(0, 2, 3, 1)
+        logits = self.network(pixels, trunk, objects.boxes.view(len(examples), -1, 4))
+        return F.binary_cross_entropy_with_logits(logits, objects.masks, objects.weights)

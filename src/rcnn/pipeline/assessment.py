@@ -86,23 +86,31 @@ def _detect(
         cached = lru_cache(1)(partial(CachedEncoder, store))  # so that the detectors share an image's features
         row = []
         for detector in detectors:
-            regions = views.tiling.detect(record.size, partial(_run_pass, detector, record, views, cached)).to("cpu")
+            regions = views.tiling.detect(record.size, partial(run_cached_pass, detector, record, views, cached)).to(
+                "cpu"
+            )
             row.append((regions.labels.numpy(), regions.scores.numpy(), regions.boxes.numpy()))
         found.append(row)
     return list(map(Results.of, zip(*ranks.reunite(found), strict=True)))
 
 
-def _run_pass(
-    detector: Detector, record: Record, views: Views, cached: Callable[[Record], CachedEncoder], one: Pass
+def run_cached_pass(
+    detector: Detector,
+    record: Record,
+    views: Views,
+    cached: Callable[[Record], CachedEncoder],
+    one: Pass,
+    min_score: float = 0,
 ) -> Regions:
     """Run the detector's own `forward`, and take from the cache what its encoder and a search would compute."""
     if one not in views.passes[record]:  # the image may be a mosaic
         tile = pixels_of(tile_of(record, one.window, one.working_side))
-        return detector.forward(tile.to(detector.device), None, one.working_side)
+        return detector.forward(tile.to(detector.device), None, one.working_side, min_score)
     encoder = cached(views.passes[record][one])
     stages = cast(list[Stage], detector.stages)
     twin = Detector(cast(Encoder, encoder), detector.proposer, stages, detector.classes, tiling=detector.tiling)
-    return twin.forward(encoder.maps["image"], None if detector.proposer.reads_maps else Regions(encoder.proposals))
+    proposals = None if detector.proposer.reads_maps else Regions(encoder.proposals)
+    return twin.forward(encoder.maps["image"], proposals, min_score=min_score)
 
 
 def _calibration(results: Results, dataset: Dataset) -> tuple[Calibrate, torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 from rcnn.cache.sources import Proposals
 from rcnn.data.records import Dataset
 from rcnn.evaluation.result_files import write_coco, write_comp4
+from rcnn.evaluation.segmentation import MaskScores
 from rcnn.files import write_json
 from rcnn.model.detector import FILE_NAME, Detector
 from rcnn.pipeline.assessment import Outcome
@@ -27,13 +28,16 @@ class Run:
     proposal_recall: dict[str, float]
     mining: list[MiningRound]
     seconds: dict[str, float]
+    mask_scores: dict[str, MaskScores]
+    """These are the scores of the detector's masks, on each of the two splits that has true ones."""
 
     @property
     def metrics(self) -> dict[str, Any]:
         """These are the figures of metrics.json."""
         test, val = self._figures("test"), self._figures("val")
         thresholds, leaks = self.detector.thresholds, self.dataset.leaks
-        return {"format": RUN_FORMAT, **test, "val": val, "thresholds": thresholds, "leaks": leaks}
+        pasting = {"paste_threshold": self.detector.paste_threshold} if self.detector.has_masks else {}
+        return {"format": RUN_FORMAT, **test, "val": val, "thresholds": thresholds, **pasting, "leaks": leaks}
 
     def _figures(self, split: str) -> dict[str, Any]:
         unrefined = self.unrefined[split].scores
@@ -41,7 +45,13 @@ class Run:
             "map_without_regression": unrefined.map,
             "ap_without_regression": unrefined.ap,
             "proposal_recall": self.proposal_recall.get(split),
+            **self._mask_figures(split),
         }
+
+    def _mask_figures(self, split: str) -> dict[str, Any]:
+        if split in self.mask_scores:
+            return self.mask_scores[split].as_json()
+        return {"miou": None} if self.detector.has_masks else {}
 
     def logged_figures(self) -> dict[str, float | None]:
         figures = {}
@@ -50,6 +60,8 @@ class Run:
             figures[f"{split}/map_without_regression"] = self.unrefined[split].scores.map
             figures |= {f"{split}/ap/{name}": ap for name, ap in scores.ap.items()}
             figures |= {f"{split}/coco/{name}": value for name, value in scores.coco.items()}
+        for split, masks in self.mask_scores.items():
+            figures |= {f"{split}/miou": masks.miou, f"{split}/mask_coco/ap": masks.coco["ap"]}
         return figures
 
     def write(self, folder: Path) -> None:
@@ -69,4 +81,6 @@ class Run:
             else:
                 figure = f"mAP {scores.map:.3f} ({scores.metric}), COCO AP {scores.coco['ap']:.3f}"
             lines.append(f"  {split}: {figure}, on {len(self.dataset.splits[split])} images")
+            if masks := self.mask_scores.get(split):
+                lines[-1] += f"; mIoU {masks.miou:.3f}, on {masks.images} images"
         return "\n".join(lines)

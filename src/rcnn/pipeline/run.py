@@ -9,6 +9,8 @@ from rcnn.pipeline.encoding import build_encoder
 from rcnn.pipeline.finetuning import finetune, region_classifier
 from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.linear import CLASSIFIERS, cache_features, fit_box_regressors
+from rcnn.pipeline.mask_assessment import add_mask_head
+from rcnn.pipeline.masking import train_mask_head
 from rcnn.pipeline.networks import AfterTraining
 from rcnn.pipeline.proposing import of_whole_images, propose, report_recall
 from rcnn.pipeline.refining import train_refiner
@@ -54,4 +56,11 @@ def train_detector(job: Job, method: Method, dataset: Dataset, parts: OwnParts) 
         detector, outcomes, unrefined = assess(
             store.result, views, proposer, stages, plain, dataset, method.evaluation.metric
         )
-    return Run(detector, job.folder, dataset, by_image, outcomes, unrefined, recalls, mining, job.seconds)
+
+    # Masks are drawn in the final boxes, and change nothing that comes before them.
+    mask_scores = {}
+    if method.masks == "head":
+        head = train_mask_head(job, method, dataset, views.tiling, store.result.sources)
+        with job.timed("mask_evaluation"):
+            mask_scores = add_mask_head(detector, head, store.result, views, dataset)
+    return Run(detector, job.folder, dataset, by_image, outcomes, unrefined, recalls, mining, job.seconds, mask_scores)

@@ -12,6 +12,7 @@ from rcnn.finetune.parts import PartTraining
 from rcnn.finetune.sampler import BatchRecipe
 from rcnn.model.backbone import Architecture
 from rcnn.model.encoder import Precision
+from rcnn.model.mask_head import MaskRules
 from rcnn.model.refinement import EdgeRules
 from rcnn.model.suppression import Suppression
 from rcnn.model.tiling import Tiles
@@ -76,12 +77,16 @@ class Method(NetworkSettings):
     """Regions are scored by one SVM for each class, or by the fine-tuned network's own last layer."""
     refine: Literal["none", "edges"]
     """With `edges`, a small network moves the sides of the best detections onto their objects' edges."""
+    masks: Literal["none", "head", "regions"]
+    """With `head`, a small network gives each detection a mask. `regions` is the paper's scoring of segments."""
     learn_difficult: bool
     """If true, training images' `difficult` objects are positives, as in the released code."""
     views: Augmentation
     proposer_training: PartTraining
     refiner: EdgeRules
     refiner_training: PartTraining
+    mask_head: MaskRules
+    mask_training: PartTraining
     finetune: FinetuneSettings
     svm: SvmSettings
     bbox: RegressionSettings

@@ -84,7 +84,11 @@ def _object_sizes(records: list[Record], tiling: Tiling, class_count: int) -> Ob
 
 
 def make_views(method: Method, dataset: Dataset) -> Views:
-    tiling, training = choose_tiling(method, dataset), set(dataset.splits["train"])
+    return views_at(choose_tiling(method, dataset), method, dataset)
+
+
+def views_at(tiling: Tiling, method: Method, dataset: Dataset) -> Views:
+    training = set(dataset.splits["train"])
 
     def as_learned(record: Record) -> Record:
         is_changed = method.learn_difficult and record in training

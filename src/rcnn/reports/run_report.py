@@ -105,11 +105,20 @@ class RunReport:
             "galleries": {"Best detections": self._gallery(True), "Worst detections": self._gallery(False)},
         }
 
+    def _mask_section(self) -> dict[str, Any]:
+        if "test" not in self.run.mask_scores:
+            return {}
+        masks = self.run.mask_scores["test"]
+        interval = np.percentile(masks.resampled_miou, [2.5, 97.5]).tolist()
+        return {"masks": masks, "mask_rows": tables.mask_rows(self.classes, masks), "miou_interval": interval}
+
     def write(self, folder: Path, settings: Mapping[str, Any], picture_count: int) -> None:
         run, is_scored = self.run, self.outcome.scores.map is not None
         for image, record in enumerate(self.records[:picture_count]):
             drawing.save(self.picture(image), folder / "pictures" / f"{safe_name(str(record.id))}.jpg")
-        progress = {"seconds": run.seconds, "mining": [step._asdict() for step in run.mining]}
+        progress: dict[str, Any] = {"seconds": run.seconds, "mining": [step._asdict() for step in run.mining]}
+        if "test" in run.mask_scores:
+            progress["resampled_miou"] = run.mask_scores["test"].resampled_miou
         write_json(folder / "analysis.json", progress | (self.analysis if is_scored else {}))
         page = _PAGES.get_template("report.html.jinja").render(
             name=run.run_dir.resolve().name,
@@ -119,5 +128,6 @@ class RunReport:
             run=run,
             mining_plot=_data_url(plots.mining(run.mining)) if run.mining else None,
             **(self._scored_sections() if is_scored else {}),
+            **self._mask_section(),
         )
         write_text(folder / "report.html", page)

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rcnn.evaluation.scores import Scores
+from rcnn.evaluation.segmentation import MaskScores
 
 COCO_TITLES = {
     "ap": "COCO AP",
@@ -47,6 +48,19 @@ def ap_rows(classes: Sequence[str], columns: Iterable[Scores]) -> list[list[obje
 def print_ap(classes: Sequence[str], columns: Mapping[str, Scores]) -> None:
     first = next(iter(columns.values()))
     print_table([f"class ({first.metric})", *columns], ap_rows(classes, columns.values()))
+
+
+def mask_rows(classes: Sequence[str], scores: MaskScores) -> list[list[object]]:
+    """Return the IoU and the mask AP of the background and of each class, and then their means."""
+    rows: list[list[object]] = [["background", scores.background_iou, None]]
+    rows.extend([name, scores.iou.get(name), scores.ap.get(name)] for name in classes)
+    rows.append(["mIoU", scores.miou, None])
+    rows.extend([title, None, scores.coco[key]] for key, title in COCO_TITLES.items())
+    return rows
+
+
+def print_mask_scores(classes: Sequence[str], scores: MaskScores) -> None:
+    print_table([f"masks ({scores.images} images)", "IoU", "mask AP"], mask_rows(classes, scores))
 
 
 def print_notes(notes: Iterable[str]) -> None:
