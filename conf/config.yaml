@@ -91,6 +91,14 @@ mask_training:
   max_gradient_norm: 2
   warmup: 30
 
+segments:
+  features: full+fg
+  count: 150
+  duplicate_iou: 0.8
+  c: 0.3
+  epsilon: 0.25
+  feature_norm: 2
+
 finetune:
   steps: 600
   iou: 0.5

@@ -95,7 +95,8 @@ def test_grouping_always_merges_the_most_similar_neighbours(seed):
         regions.append(joined(*best)[1])
         links = {link - best | {len(regions) - 1} if link & best else link for link in links - {best}}
     assert count > 5
-    assert group(boxes, sizes, pairs, histograms, np.ones(4, bool)).tolist() == [list(box) for box, _, _ in regions]
+    grouped, _ = group(boxes, sizes, pairs, histograms, np.ones(4, bool))
+    assert grouped.tolist() == [list(box) for box, _, _ in regions]
 
 
 @given(seeds, st.floats(0.1, 0.9))

@@ -22,6 +22,7 @@ from rcnn.pipeline.masking import require_masks
 from rcnn.pipeline.result import Run
 from rcnn.pipeline.run import train_detector
 from rcnn.pipeline.run_folder import flat, publishing, refuse_data_folder
+from rcnn.pipeline.segmenting import train_segmenter
 from rcnn.reports.comparison import Comparison, StoredRun
 from rcnn.reports.run_report import RunReport
 from rcnn.reports.tables import print_ap, print_mask_scores, print_notes
@@ -56,7 +57,8 @@ def run(config: RunConfig, callbacks: Sequence[pl.Callback] = ()) -> Run:
         *(config.backbone.name, config.backbone.weights, config.regions, config.trainer.device_type),
     )
     with open_job(config) as job:
-        finished = train_detector(job, config, dataset, parts)
+        train_method = train_segmenter if config.masks == "regions" else train_detector
+        finished = train_method(job, config, dataset, parts)
         if is_first_rank():
             _publish(finished, config, job)
     return finished
@@ -80,7 +82,8 @@ def _load_data(config: RunConfig) -> Dataset:
 
 
 def _publish(finished: Run, config: RunConfig, job: Job) -> None:
-    report = RunReport(finished, config.report.similar, has_regression=config.bbox.enabled or config.refine != "none")
+    has_regression = config.masks != "regions" and (config.bbox.enabled or config.refine != "none")
+    report = RunReport(finished, config.report.similar, has_regression=has_regression)
     with publishing(job.folder, as_plain(config)) as folder:
         finished.write(folder)
         report.write(folder, flat(as_plain(config)), config.report.pictures)

@@ -27,6 +27,11 @@ def refuse_conflicts(config: RunConfig) -> None:
         problems.append("mean=region needs regions=crop; with a shared map, choose dataset or backbone")
     if config.masks == "head" and not config.mask_training.steps:
         problems.append("masks=head needs mask_training.steps above 0")
+    if config.masks == "regions" and (config.regions, config.tiles, config.views.count) != ("crop", "off", 0):
+        problems.append(
+            "masks=regions is the paper's method, and needs regions=crop, tiles=off and views.count=0; "
+            "with a recipe such as experiment=fast, set masks=head"
+        )
     if config.data.root and config.data.reader["_target_"].endswith(".demo_data"):
         problems.append("data=demo generates its images, and does not read data.root; set data=auto")
     refuse(problems, "the settings")
@@ -81,6 +86,15 @@ def _unread_in_run(config: RunConfig) -> Iterator[Unread]:
     yield from _unread_in_optimisation("mask_training", config.mask_training)
     if config.masks != "head":
         yield "mask_head mask_training", "it needs masks=head"
+    if config.masks == "regions":
+        svm = " ".join(f"svm.{name}" for name in vars(config.svm) if name != "layer")
+        postprocess = " ".join(f"postprocess.{name}" for name in vars(config.postprocess) if name != "nms_iou")
+        boxes = (
+            "classifier bbox refine refiner refiner_training learn_difficult proposals.margin proposals.duplicate_iou"
+        )
+        yield f"{svm} {postprocess} {boxes}", "masks=regions scores segments, by the settings under segments"
+    else:
+        yield "segments", "it needs masks=regions"
     if not config.views.count:
         yield (
             " ".join(f"views.{name}" for name in vars(config.views) if name != "count"),
@@ -88,7 +102,7 @@ def _unread_in_run(config: RunConfig) -> Iterator[Unread]:
         )
     if config.regions == "crop":
         yield "standardise backbone.extra_stages", "it needs regions=shared"
-    if config.classifier == "softmax":
+    if config.classifier == "softmax" and config.masks != "regions":
         yield "svm", "it needs classifier=svm, and this run has classifier=softmax"
     if config.regions == "shared":
         yield "backbone.crop_size", "it needs regions=crop, and this run has regions=shared"

@@ -36,7 +36,7 @@ def fill_polygons(polygons: Sequence[ArrayLike], size: Size) -> Patch:
     # The time to fill a polygon follows the length of its sides, so corners far outside the image are brought in.
     parts = [np.reshape(polygon, (-1, 2)).clip(-max(size), 2 * max(size)) for polygon in polygons]
     # COCO rounds corners to fifths of a pixel. Doing so before they are shifted gives the very same pixels.
-    parts = [np.floor(5 * part + 0.5) / 5 for part in parts if len(part) >= 3]
+    parts = [np.where(part > 0, np.floor(5 * part + 0.5) / 5, part) for part in parts if len(part) >= 3]
     corners = np.concatenate(parts or [np.zeros((1, 2))]).clip(0, size)
     (x1, y1), (x2, y2) = np.floor(corners.min(axis=0)).astype(int), np.ceil(corners.max(axis=0)).astype(int)
     if x2 == x1 or y2 == y1:

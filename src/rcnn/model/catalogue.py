@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from rcnn.model.encoder import CropEncoder, SharedEncoder
 from rcnn.model.mask_head import MaskHead
 from rcnn.model.refinement import RefineEdges
+from rcnn.model.segments import EncodeSegments, PickSegments
 from rcnn.model.stages import Calibrate, Encode, Fuse, Regress, Score, SoftmaxScore, TwoPasses
 from rcnn.model.storage import StoredPart
 from rcnn.model.suppression import Suppress
@@ -12,6 +13,7 @@ from rcnn.parts import Part
 from rcnn.proposals.base import Proposer
 from rcnn.proposals.learned import LearnedProposer
 from rcnn.proposals.opencv import OpenCVSearch
+from rcnn.proposals.segments import SegmentSearch
 from rcnn.proposals.selective import SelectiveSearch
 from rcnn.proposals.stored import GivenProposals
 
@@ -21,6 +23,7 @@ PARTS: list[type[Part]] = [
     *(CropEncoder, SharedEncoder),
     *(SelectiveSearch, OpenCVSearch, LearnedProposer, GivenProposals),
     *(Encode, Score, SoftmaxScore, Fuse, Regress, TwoPasses, Suppress, RefineEdges, Calibrate, MaskHead),
+    *(SegmentSearch, EncodeSegments, PickSegments),
 ]
 
 

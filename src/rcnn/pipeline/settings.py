@@ -14,12 +14,14 @@ from rcnn.model.backbone import Architecture
 from rcnn.model.encoder import Precision
 from rcnn.model.mask_head import MaskRules
 from rcnn.model.refinement import EdgeRules
+from rcnn.model.segments import Features
 from rcnn.model.suppression import Suppression
 from rcnn.model.tiling import Tiles
 from rcnn.model.warp import Padding, WarpMode
-from rcnn.ranges import Side, one_of
+from rcnn.ranges import Overlap, Side, one_of
 from rcnn.solvers.ridge import RegressionSettings
 from rcnn.solvers.svm import SvmSettings
+from rcnn.solvers.svr import SvrSettings
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class FinetuneSettings(ClassifierTraining, BatchRecipe):
 class PostprocessSettings(Suppression):
     second_pass: NonNegativeInt
     """This many of the best regressed boxes are scored and regressed again. With crops, that pass is not cached."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentSettings(SvrSettings):
+    features: Features
+    """A segment is encoded by its box (`full`), by that with all else filled with the mean (`fg`), or by both."""
+    count: PositiveInt
+    """An image has this many segments, or `proposals.limit` if that is less."""
+    duplicate_iou: Overlap
+    """A segment whose mask overlaps that of a better-ranked one this much is dropped."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,7 @@ class Method(NetworkSettings):
     refiner_training: PartTraining
     mask_head: MaskRules
     mask_training: PartTraining
+    segments: SegmentSettings
     finetune: FinetuneSettings
     svm: SvmSettings
     bbox: RegressionSettings

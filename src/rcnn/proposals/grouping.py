@@ -70,8 +70,8 @@ def _similarity(
 @njit(cache=True, nogil=True, fastmath=True)
 def group(
     boxes: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, histograms: np.ndarray, cues: np.ndarray
-) -> np.ndarray:
-    """Return the boxes of all 2n − 1 regions in the order that they formed: the whole image is last.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the boxes of all 2n − 1 regions in the order that they formed, and the n − 1 pairs that were merged.
 
     `cues` says which of colour, texture, size and fill count towards similarity.
     """
@@ -80,6 +80,7 @@ def group(
     sizes = np.concatenate((sizes, sizes[1:]))
     histograms = np.concatenate((histograms, histograms[1:]))
     merged_into = np.arange(len(sizes))
+    merges = np.empty((count - 1, 2), np.int64)
     seen_by = np.arange(len(sizes))
     neighbours = [[0][:0] for _ in range(len(sizes))]
     heap = [(0.0, 0, 0)][:0]
@@ -94,6 +95,7 @@ def group(
         while merged_into[a] != a or merged_into[b] != b:
             _, a, b = heapq.heappop(heap)
         merged_into[a] = merged_into[b] = new
+        merges[new - count, 0], merges[new - count, 1] = a, b
         sizes[new] = sizes[a] + sizes[b]
         for axis in range(2):
             boxes[new, axis] = min(boxes[a, axis], boxes[b, axis])
@@ -111,4 +113,4 @@ def group(
                     neighbours[new].append(other)
                     similarity = _similarity(new, other, boxes, sizes, histograms, cues, area)
                     heapq.heappush(heap, (-similarity, other, new))
-    return boxes
+    return boxes, merges

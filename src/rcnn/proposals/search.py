@@ -8,6 +8,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from rcnn.boxes import Size
 from rcnn.data.images import resize
 from rcnn.parts import Maps
 from rcnn.proposals.base import Proposer
@@ -44,11 +45,15 @@ class Search(Proposer):
     def forward(self, image: Tensor, maps: Maps) -> Regions:
         return Regions(torch.from_numpy(self.boxes(image.cpu().numpy(), _threads()))).to(image.device)
 
+    def working_size(self, size: Size) -> Size:
+        width, height = size
+        scale = self.size / max(width, height / _MAX_ASPECT if self.fixed_width else height)
+        return max(round(width * scale), 2), max(round(height * scale), 2)
+
     def boxes(self, image: np.ndarray, threads: int = 1) -> np.ndarray:
         """Return ranked float32 `[N, 4]` xyxy boxes for a uint8 RGB image."""
         height, width = image.shape[:2]
-        scale = self.size / max(width, height / _MAX_ASPECT if self.fixed_width else height)
-        working = max(round(width * scale), 2), max(round(height * scale), 2)
+        working = self.working_size((width, height))
         boxes = self.search(resize(image, working), threads)
         boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= self.min_size]
         if self.margin:

@@ -23,6 +23,14 @@ class Strategies(NamedTuple):
     similarities: tuple[str, ...]  # sums of Colour, Texture, Size and Fill
 
 
+class Hierarchy(NamedTuple):
+    """`labels` numbers each pixel's first region. Each row of `merges` makes one more region of two earlier ones."""
+
+    labels: np.ndarray
+    boxes: np.ndarray
+    merges: np.ndarray
+
+
 MODES = {
     "single": Strategies(("hsv",), (100,), ("CTSF",)),
     "fast": Strategies(("hsv", "lab"), (50, 100), ("CTSF", "TSF")),
@@ -41,10 +49,10 @@ class SelectiveSearch(Search):
 
     def search(self, image: np.ndarray, threads: int) -> np.ndarray:
         spaces = MODES[self.mode].colour_spaces
-        found = map_in_threads(partial(self._hierarchies, image), spaces, threads)
-        return rank([hierarchy for hierarchies in found for hierarchy in hierarchies])
+        found = map_in_threads(partial(self.hierarchies, image), spaces, threads)
+        return rank([hierarchy.boxes for hierarchies in found for hierarchy in hierarchies])
 
-    def _hierarchies(self, image: np.ndarray, colour_space: str) -> list[np.ndarray]:
+    def hierarchies(self, image: np.ndarray, colour_space: str) -> list[Hierarchy]:
         planes = smooth_planes(COLOUR_SPACES[colour_space](image), self.sigma)
         edges, ends = sorted_edges(planes)
         bins = pixel_bins(planes)
@@ -55,7 +63,7 @@ class SelectiveSearch(Search):
             histograms = region_histograms(labels, count, bins)
             for similarity in MODES[self.mode].similarities:
                 cues = np.array([cue in similarity for cue in "CTSF"])
-                hierarchies.append(group(boxes, sizes, pairs, histograms, cues))
+                hierarchies.append(Hierarchy(labels, *group(boxes, sizes, pairs, histograms, cues)))
         return hierarchies
 
 

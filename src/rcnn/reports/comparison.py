@@ -26,6 +26,12 @@ PAPER: dict[tuple[bool, str, str], tuple[float, float | None]] = {
     (True, "fc7", "svm"): (0.542, 0.585),
     (True, "fc7", "softmax"): (0.509, None),
 }
+# Their mIoU on VOC 2011 val, by the segments' features and layer.
+PAPER_MIOU = {
+    "full": {"fc6": 0.430, "fc7": 0.425},
+    "fg": {"fc6": 0.437, "fc7": 0.421},
+    "full+fg": {"fc6": 0.479, "fc7": 0.458},
+}
 
 
 @dataclass
@@ -36,11 +42,13 @@ class _Metrics:
     map_without_regression: float | None
     val: dict[str, Any]
     coco: dict[str, float | None] = field(default_factory=dict)
+    miou: float | None = None
 
 
 @dataclass
 class _Analysis:
     resampled_map: list[float] = field(default_factory=list)
+    resampled_miou: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -64,6 +72,7 @@ class StoredRun:
     metrics: _Metrics
     resampled_map: list[float]
     test_ids: list[str | int]
+    resampled_miou: list[float]
 
     @staticmethod
     def read(folder: Path) -> "StoredRun":
@@ -71,11 +80,12 @@ class StoredRun:
         if metrics.format > RUN_FORMAT:
             raise RcnnError(f"{folder} has format {metrics.format}, but this rcnn reads up to {RUN_FORMAT}; upgrade it")
         # The resampled figures are at IoU 0.5, so they say nothing about the noise of a mAP by COCO's metric.
-        has_interval = analysis.exists() and metrics.metric != "coco"
-        resampled = read_json(analysis, _Analysis).resampled_map if has_interval else []
+        resampled = read_json(analysis, _Analysis) if analysis.exists() else _Analysis()
+        maps = resampled.resampled_map if metrics.metric != "coco" else []
         splits = folder / "splits.json"
         test_ids = read_json(splits, _Splits).test if splits.exists() else []
-        return StoredRun(folder, shaping_settings(read_config(folder)), metrics, resampled, test_ids)
+        settings = shaping_settings(read_config(folder))
+        return StoredRun(folder, settings, metrics, maps, test_ids, resampled.resampled_miou)
 
     def margin_of_gap(self, other: "StoredRun") -> float | None:
         """Return the margin of the difference in test mAP. The runs share resamplings, so shared noise cancels."""
@@ -85,7 +95,7 @@ class StoredRun:
     @property
     def paper(self) -> tuple[float | None, float | None]:
         settings = self.settings
-        if (settings["warp"], settings["padding"]) != ("anisotropic", 16):
+        if (settings["warp"], settings["padding"]) != ("anisotropic", 16) or settings.get("masks") == "regions":
             return None, None
         tuned = settings["finetune.steps"] != 0
         layer = settings["svm.layer"].replace("auto", "fc7" if tuned else "")
@@ -102,6 +112,30 @@ def find_runs(paths: Sequence[Path]) -> list[StoredRun]:
             raise RcnnError(f"{path} holds no finished run (no metrics.json)")
         folders += found
     return [StoredRun.read(folder) for folder in dict.fromkeys(folders)]
+
+
+def print_segmentation_study(runs: Sequence[StoredRun]) -> None:
+    """Print the paper's table of mIoU beside ours, and the gaps that its two findings are about."""
+    scored = [run for run in runs if run.resampled_miou]
+    cells = {(run.settings["segments.features"], run.settings["svm.layer"]): run for run in scored}
+    rows: list[list[object]] = []
+    for features, published in PAPER_MIOU.items():
+        rows.append([features])
+        for layer, figure in published.items():
+            run = cells.get((features, layer))
+            rows[-1] += [run and run.metrics.miou, run and _margin(run.resampled_miou), figure]
+    print_table(["test mIoU", "fc6", "± 95%", "paper (VOC 2011 val)", "fc7", "± 95%", "paper (VOC 2011 val)"], rows)
+
+    claims = [(("full+fg", layer), (other, layer)) for layer in ("fc6", "fc7") for other in ("full", "fg")]
+    claims += [((features, "fc6"), (features, "fc7")) for features in PAPER_MIOU]
+    gaps = []
+    for better, worse in claims:
+        if better in cells and worse in cells and cells[better].test_ids == cells[worse].test_ids:
+            gap = np.subtract(cells[better].metrics.miou or 0, cells[worse].metrics.miou or 0).item()
+            margin = _margin(np.subtract(cells[better].resampled_miou, cells[worse].resampled_miou))
+            in_paper = PAPER_MIOU[better[0]][better[1]] - PAPER_MIOU[worse[0]][worse[1]]
+            gaps.append([f"{' '.join(better)} over {' '.join(worse)}", gap, margin, in_paper])
+    print_table(["gap in mIoU", "here", "± 95%", "paper"], gaps)
 
 
 class Comparison:
@@ -124,6 +158,11 @@ class Comparison:
             ]
             for run in self.runs
         ]
+        if any(run.metrics.miou is not None for run in runs):
+            self.header += ["val mIoU", "test mIoU", "± 95% of mIoU"]
+            for row, run in zip(self.rows, self.runs, strict=True):
+                row += [run.metrics.val.get("miou"), run.metrics.miou, _margin(run.resampled_miou)]
+        self.with_paper = with_paper
 
     def _row(self, run: StoredRun) -> list[object]:
         settings = [str(run.settings.get(key)) for key in self.keys]
@@ -153,6 +192,8 @@ class Comparison:
         print_table(self.header, self.rows)
         if "seed" in self.keys:
             print_table(*self.over_seeds())
+        if self.with_paper and set(self.keys) == {"segments.features", "svm.layer"}:
+            print_segmentation_study(self.runs)
 
     def write_csv(self, path: Path) -> None:
         with csv_rows(path) as write:
