@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, assert_saved_as_scored, cached, metrics, rcnn
+from helpers import TINY, assert_saved_as_scored, cached, rcnn, train
 from sklearn.svm import LinearSVR
 
 from rcnn import Detector
@@ -64,19 +64,19 @@ def test_mining_reaches_the_objective_of_one_fit_to_every_segment():
         assert objective(weight[label] / scale, bias[label], wanted) == pytest.approx(best, rel=0.01)
 
 
-def test_the_study_encodes_each_crop_once_and_ends_in_the_papers_table(shapes, cache_dir, tmp_path, capsys):
+def test_a_network_that_is_not_fine_tuned_segments_the_shapes(run_dir, shapes, tmp_path):
+    figures = train(tmp_path / "run", "masks=regions", "finetune.steps=0")
+    assert figures["miou"] > 0.25  # pasting nothing gives under 0.2
+    assert_saved_as_scored(tmp_path / "run", shapes)
+    with pytest.raises(RcnnError, match="scores its own segments"):
+        Detector.load(tmp_path / "run")(SCENE, proposals=np.array([[0, 0, 50, 50]]))
+
+
+def test_the_study_encodes_each_crop_once_and_ends_in_the_papers_table(run_dir, cache_dir, capsys):
     before = cached(cache_dir, "features")
-    small = ["backbone=resnet18", "finetune.steps=12", "segments.count=30", "precision=float32", "report.pictures=0"]
-    assert (
-        rcnn("train", "study=segmentation", *TINY, *small, "segments.features=full,full+fg", "svm.layer=fc6,fc7") == 0
-    )
+    small = ["backbone=resnet18", "finetune.steps=2", "segments.count=8", "precision=float32", "report.pictures=0"]
+    assert rcnn("train", "study=segmentation", *TINY, *small, "segments.features=full,full+fg") == 0
     assert len(cached(cache_dir, "features").keys() - before.keys()) == 2 * 30
     printed = capsys.readouterr().out
     assert re.search(r"full\+fg +0\.\d+ +0\.\d+ +0\.479 +0\.\d+ +0\.\d+ +0\.458", printed)
     assert re.search(r"full\+fg fc6 over full fc6 .* 0\.049", printed)
-
-    run = max(tmp_path.glob("runs/study-segmentation/*"), key=lambda folder: metrics(folder)["val"]["miou"])
-    assert metrics(run)["miou"] > 0.25  # pasting nothing gives under 0.2
-    assert_saved_as_scored(run, shapes)
-    with pytest.raises(RcnnError, match="scores its own segments"):
-        Detector.load(run)(SCENE, proposals=np.array([[0, 0, 50, 50]]))

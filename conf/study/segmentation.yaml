@@ -16,6 +16,9 @@ segments:
 finetune:
   steps: 0
 
+report:
+  pictures: 0
+
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -36,7 +36,8 @@ class Patch(NamedTuple):
 
     def trimmed(self) -> "Patch":
         """Return the same mask in the least box that holds it."""
-        columns, rows = self.pixels.any(axis=0).nonzero()[0] + self.x, self.pixels.any(axis=1).nonzero()[0] + self.y
+        columns = np.flatnonzero(self.pixels.any(axis=0)) + self.x
+        rows = np.flatnonzero(self.pixels.any(axis=1)) + self.y
         if not len(rows):
             return Patch(self.x, self.y, self.pixels[:0, :0])
         return self.within((int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1))

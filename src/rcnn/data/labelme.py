@@ -52,7 +52,8 @@ def _outline(shape: _Shape) -> Outline | None:
         radius = math.dist(shape.points[0], shape.points[-1])
         return partial(fill_polygons, [ellipse_polygon(*shape.points[0], radius, radius)])
     if shape.shape_type == "mask":
-        return partial(decode_png, str(shape.mask), *map(int, shape.points[0]))
+        x, y = shape.points[0]
+        return partial(decode_png, str(shape.mask), int(x), int(y))
     return partial(fill_polygons, [shape.points]) if shape.shape_type in ("polygon", None) else None
 
 

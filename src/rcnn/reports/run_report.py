@@ -19,6 +19,7 @@ from rcnn.evaluation.scores import bootstrap_map
 from rcnn.evaluation.voc import Judged, Objects, judge
 from rcnn.files import safe_name, write_json, write_text
 from rcnn.pipeline.result import Run
+from rcnn.proposals.stored import GivenProposals
 from rcnn.regions import Detections
 from rcnn.reports import drawing, plots, tables
 
@@ -74,6 +75,14 @@ class RunReport:
         detections = Detections(boxes=boxes, scores=scores, labels=labels)
         return drawing.draw(load_image(record.file), detections, self.classes, truth=record.boxes, longest_side=640)
 
+    def picture_with_masks(self, image: int) -> Image.Image:
+        """A run keeps no masks, so they are made again. That takes a detector which finds its own proposals."""
+        detector = self.run.detector
+        if not detector.has_masks or isinstance(detector.proposer, GivenProposals):
+            return self.picture(image)
+        pixels, truth = load_image(self.records[image].file), self.records[image].boxes
+        return drawing.draw(pixels, detector(pixels), self.classes, truth=truth, longest_side=640)
+
     def _gallery(self, correct: bool) -> list[tuple[str, str]]:
         """Draw the images of the surest detections that are right, or wrong."""
         judged = next(iter(self.judged.values()))
@@ -115,7 +124,7 @@ class RunReport:
     def write(self, folder: Path, settings: Mapping[str, Any], picture_count: int) -> None:
         run, is_scored = self.run, self.outcome.scores.map is not None
         for image, record in enumerate(self.records[:picture_count]):
-            drawing.save(self.picture(image), folder / "pictures" / f"{safe_name(str(record.id))}.jpg")
+            drawing.save(self.picture_with_masks(image), folder / "pictures" / f"{safe_name(str(record.id))}.jpg")
         progress: dict[str, Any] = {"seconds": run.seconds, "mining": [step._asdict() for step in run.mining]}
         if "test" in run.mask_scores:
             progress["resampled_miou"] = run.mask_scores["test"].resampled_miou
