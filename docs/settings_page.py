@@ -27,7 +27,7 @@ def meanings(settings: type) -> dict[str, str]:
             (definition,) = ast.parse(inspect.getsource(base)).body
             for field, after in pairwise(definition.body):
                 if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                    found[field.target.id] = after.value.value
+                    found[field.target.id] = " ".join(after.value.value.split())
     return {name: meaning for name, meaning in found.items() if name in inspect.signature(settings).parameters}
 
 

@@ -23,10 +23,10 @@ from rcnn.progress import track
 from rcnn.reports.tables import print_ap, print_mask_scores, print_notes
 
 if TYPE_CHECKING:
-    from rcnn.model.detector import Detector
+    from rcnn.model.interface import BaseDetector
 
 
-def _detector_at(source: Path, device: str | None) -> "Detector | None":
+def _detector_at(source: Path, device: str | None) -> "BaseDetector | None":
     """The detector, unless `source` holds results. Scoring those needs no torch."""
     holds_results = not (source / "detector.safetensors").exists() if source.is_dir() else source.suffix == ".json"
     if holds_results:
@@ -36,7 +36,7 @@ def _detector_at(source: Path, device: str | None) -> "Detector | None":
     return load_detector(source, device)
 
 
-def _with_classes_of(detector: "Detector", dataset: Dataset) -> Dataset:
+def _with_classes_of(detector: "BaseDetector", dataset: Dataset) -> Dataset:
     """Return `dataset` with the detector's other classes added."""
     known = set(map(class_key, dataset.classes))
     if known and known.isdisjoint(map(class_key, detector.classes)):
@@ -50,7 +50,7 @@ def _with_classes_of(detector: "Detector", dataset: Dataset) -> Dataset:
 
 
 def _detect(
-    detector: "Detector", records: list[Record], classes: list[str], proposals: Path | None, limit: int | None
+    detector: "BaseDetector", records: list[Record], classes: list[str], proposals: Path | None, limit: int | None
 ) -> tuple[Results, MaskScores | None]:
     """Return the detections, and the scores of their masks if both the detector and the images have masks."""
     import torch

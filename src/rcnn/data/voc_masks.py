@@ -28,8 +28,9 @@ def _find(kind: str, label_file: Path, root: Path) -> Path | None:
     for folder in folders:
         inner = label_file.relative_to(folder).with_suffix(".png")
         for name in (f"Segmentation{kind}", f"Segmentation{kind}PNG"):
-            if (path := folder.joinpath(name, *inner.parts[1:-1], inner.name)).is_file():
-                return path
+            for path in (folder / name / inner, folder.joinpath(name, *inner.parts[1:-1], inner.name)):
+                if path.is_file():
+                    return path
     return None
 
 

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from rcnn.boxes import centres_and_sizes, from_centres, rescale, size_of, with_whole_image
-from rcnn.layers import dense_map
+from rcnn.layers import dense_map, drop_channels
 from rcnn.model.edge_network import GRID, WindowNetwork
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import Stage
@@ -90,6 +90,6 @@ class MaskHead(MaskStage):
     def _loss(self, examples: list[Example]) -> Tensor:
         objects = Regions.cat([example.in_working_pixels().objects for example in examples])
         pixels, trunk = stacked(examples)
-        trunk = F.dropout2d(trunk.permute(0, 3, 1, 2), self.rules.dropout, self.training).permute(0, 2, 3, 1)
+        trunk = drop_channels(trunk, self.rules.dropout, training=self.training)
         logits = self.network(pixels, trunk, objects.boxes.view(len(examples), -1, 4))
         return F.binary_cross_entropy_with_logits(logits, objects.masks, objects.weights)

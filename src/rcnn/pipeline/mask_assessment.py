@@ -31,8 +31,8 @@ def add_mask_head(
 
     def detect(record: Record, min_score: float) -> MaskedDetections:
         run_pass = partial(run_cached_pass, detector, record, views, partial(CachedEncoder, store), min_score=min_score)
-        found = views.tiling.detect(record.size, run_pass)
-        return cast(MaskedDetections, as_detections(found[found.scores >= min_score], record.size))
+        found = views.tiling.detect(record.size, run_pass, keep=lambda own: own[own.scores >= min_score])
+        return cast(MaskedDetections, as_detections(found, record.size))
 
     chosen = sorted(dataset.splits["val"], key=lambda record: (not record.has_masks, record.digest))
     counts = np.zeros((len(THRESHOLDS), 2, len(dataset.classes) + 1), int)

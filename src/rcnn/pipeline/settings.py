@@ -64,7 +64,10 @@ class NetworkSettings:
     seed: NonNegativeInt
     """The new layers and the batches are drawn from this seed."""
     precision: Precision
-    """`auto` uses bfloat16 on GPUs that have it, `mixed` also on CPUs that have it, and `float32` on neither."""
+    """`auto` uses bfloat16 on GPUs that have it, `mixed` also on CPUs that have it, and `float32` on neither.
+
+    `int8` is `mixed`, and on a CPU a frozen transformer makes its shared maps in int8.
+    """
 
 
 @dataclass(frozen=True)
