@@ -52,5 +52,7 @@ def score_splits(
         if any(record.has_masks for record in records):
             mine = track(ranks.share(records), f"Scoring masks in {role}", show=ranks.is_first())
             judged = [judge_masks(record, detect(record), paste_threshold, len(dataset.classes)) for record in mine]
-            scores[role] = score_masks(ranks.reunite(judged), records, dataset.classes)
+            scores[role] = ranks.on_first(
+                partial(score_masks, ranks.reunite_on_first(judged), records, dataset.classes)
+            )
     return scores
