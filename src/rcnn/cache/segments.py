@@ -44,8 +44,9 @@ class SegmentFeatures:
     def _compute(self, record: Record, segments: Regions, crop: Crop) -> Tensors:
         encoder, entry = self.sources.encoder, {}
         pool5 = segments_pool5(encoder, self.sources.compute(record), segments.to(encoder.device), crop)
-        for layer in self.layers:
-            entry[f"{layer}.codes"], entry[f"{layer}.ranges"] = pack(encoder.head(pool5, layer))
+        with encoder.autocast():  # around both layers, so that fc6's many weights are converted once
+            for layer in self.layers:
+                entry[f"{layer}.codes"], entry[f"{layer}.ranges"] = pack(encoder.head(pool5, layer))
         return entry
 
     def of(self, record: Record, segments: Regions, crop: Crop) -> Packed:
