@@ -219,8 +219,9 @@ def test_frames_give_the_rows_counts_and_drawings_of_their_images(run_dir, scene
 def test_a_drawn_video_keeps_the_colours_and_the_length(run_dir):
     path = save_video("a.mov", [np.full((16, 16, 3), (200, 40, 90), np.uint8)] * 3, **LOSSLESS, ticks=[0, 25, 50])
     assert rcnn("detect", run_dir, path, "--min-score", 1, "--draw", "drawn") == 0
-    for pixels in (next(opencv_frames("drawn/a.mp4"))[0], next(read_video("drawn/a.mp4")).pixels):
-        np.testing.assert_allclose(pixels[8, 8], (200, 40, 90), atol=4)
+    np.testing.assert_allclose(next(read_video("drawn/a.mp4")).pixels[8, 8], (200, 40, 90), atol=4)
+    if cv2.getVersionMajor() >= 5:  # 4.10 ignores the colour space that a video states
+        np.testing.assert_allclose(next(opencv_frames("drawn/a.mp4"))[0][8, 8], (200, 40, 90), atol=4)
     with av.open("drawn/a.mp4") as container:
         assert container.duration == 3 * av.time_base
 
