@@ -40,6 +40,12 @@ def train(run_dir, *overrides, base=TINY):
     return metrics(run_dir)
 
 
+def on_shapes_with_masks(overrides):
+    """Move a run to a few of the generated shapes, which have masks, and give it a mask head."""
+    own = ["masks=head", "mask_head.width=16", "data.train_images=6", "data.test_images=2"]
+    return [*(word for word in overrides if not word.startswith("data.root=")), *TINY[len(QUICK) :], *own]
+
+
 def metrics(run_dir):
     return json.loads((run_dir / "metrics.json").read_text())
 

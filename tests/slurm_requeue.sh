@@ -3,15 +3,16 @@
 #   1. the shipped script with two ranks, as one task of a job array, which is requeued while it fine-tunes;
 #   2. seven tasks on two nodes, inside a job named bash;
 #   3. two tasks that are not ranks: refused, unless each is a sweep's agent.
-# Needs root, Debian's slurm-wlm and munge, `rcnn` on the PATH, and a host name that resolves to loopback.
+# Needs root, Debian's slurm-wlm and munge, and `rcnn` on the PATH.
 set -euo pipefail
 script=$(realpath "$(dirname "$0")/../conf/cluster/train.sbatch")
 work=$(mktemp -d)
 cd "$work"
 chmod 755 .
-nodes=(localhost "$(hostname -s)")
+nodes=(one two)
 mkdir state "${nodes[@]/#/spool-}"
 export SLURM_CONF=$work/slurm.conf
+export MASTER_ADDR=127.0.0.1  # these nodes' names do not resolve
 cat >slurm.conf <<CONF
 ClusterName=loopback
 SlurmctldHost=$(hostname -s)(127.0.0.1)
@@ -29,28 +30,32 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=2
 SlurmdParameters=config_overrides
 MpiDefault=none
-NodeName=${nodes[0]} NodeAddr=127.0.0.1 Port=16818 CPUs=4
-NodeName=${nodes[1]} NodeAddr=127.0.0.1 Port=16819 CPUs=4
+NodeName=${nodes[0]} NodeHostname=localhost NodeAddr=127.0.0.1 Port=16818 CPUs=4
+NodeName=${nodes[1]} NodeHostname=localhost NodeAddr=127.0.0.1 Port=16819 CPUs=4
 PartitionName=main Nodes=ALL Default=YES State=UP
 CONF
 
 wait_for() {
     for _ in $(seq 900); do
         eval "$1" 2>/dev/null && return
+        for daemon in "${daemons[@]}"; do kill -0 "$daemon" || break 2; done
         sleep 1
     done
     echo "Gave up waiting for: $1. The logs are in $work." >&2
     exit 1
 }
 
-trap 'scancel --user=root || true; kill $(jobs -p)' EXIT
+trap 'scancel --user=root || true; kill "${daemons[@]}"' EXIT
 mungekey --create --keyfile=munge.key
 munged --foreground --force --key-file="$work/munge.key" --socket="$work/munge.socket" \
     --pid-file="$work/munged.pid" --seed-file="$work/munged.seed" 2>munged.log &
+daemons=($!)
 wait_for '[ -S munge.socket ]'
 slurmctld -D >slurmctld.log 2>&1 &
+daemons+=($!)
 for node in "${nodes[@]}"; do
     slurmd -D -N "$node" >"slurmd-$node.log" 2>&1 &
+    daemons+=($!)
 done
 wait_for '[ "$(sinfo --noheader --states=idle --format=%D)" = 2 ]'
 

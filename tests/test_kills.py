@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import spy
-from helpers import TINY, train
+from helpers import TINY, on_shapes_with_masks, train
 
 STAGES = ["finetune", "features", "svm", "proposals", "evaluation", "sources", "regression"]
 SETTINGS = [*TINY, "backbone.dropout=0.3"]  # so that the random state must be restored too
@@ -61,9 +61,9 @@ def test_fine_tuning_goes_on_from_its_checkpoint(undisturbed, tmp_path):
 
 
 def test_a_run_with_learned_parts_that_is_killed_in_each_step_gives_the_undisturbed_detector(learned_parts, tmp_path):
-    networks = "proposer_training", "finetune", "refiner_training"
+    networks = "proposer_training", "finetune", "refiner_training", "mask_training"
     short = [f"{name}.{setting}" for name in networks for setting in ("steps=8", "checkpoint_every=3", "warmup=2")]
-    settings = [*learned_parts, *short, "views.count=16", "tiles=96", "data.train_images=8", "data.test_images=3"]
+    settings = [*on_shapes_with_masks(learned_parts), *short, "views.count=16", "tiles=200", "report.pictures=0"]
     for function, call in [
         ("rcnn.cache.entries.Cache.write", 8),  # caching the maps
         ("rcnn.proposals.learned.LearnedProposer.loss", 5),
@@ -71,6 +71,8 @@ def test_a_run_with_learned_parts_that_is_killed_in_each_step_gives_the_undistur
         ("rcnn.finetune.module.RegionClassifier.measure", 5),
         ("rcnn.model.refinement.RefineEdges.loss", 5),
         ("rcnn.model.refinement.RefineEdges.forward", 3),  # evaluation
+        ("rcnn.model.mask_head.MaskHead.loss", 5),
+        ("rcnn.model.mask_head.MaskHead.forward", 3),
         ("rcnn.reports.run_report.RunReport.write", 1),
     ]:
         kill(settings, function, call)

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_BACKBONE, TINY, rcnn, train, write_crops
+from helpers import SMALL_BACKBONE, TINY, on_shapes_with_masks, rcnn, train, write_crops
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import rcnn as package
+from rcnn import Detector
 from rcnn.cache.entries import Cache, Key, Task
 from rcnn.finetune.datamodules import RegionDataModule, StepDataModule
 from rcnn.finetune.workers import Steps
@@ -146,9 +147,44 @@ def test_float64_is_noticed_on_the_device_alone(compute, is_fault):
     assert bool(mode.faults) == is_fault
 
 
+def test_detection_keeps_float64_off_the_device(run_dir, learned_run, blocks):
+    image = next(blocks.glob("test/*.png"))
+    with NoFloat64OnDevice() as mode:
+        crops, learned = (Detector.load(folder, torch.device("cpu")) for folder in (run_dir, learned_run))
+        found = [crops(image, 0), crops(image, 0, np.array([[0, 0, 30, 30.0]]))]
+        found += [*learned([image, image], 0), learned(image, 0, tiles=64)]
+    assert not mode.faults and all(len(own["boxes"]) for own in found)
+
+
+@pytest.mark.parametrize("classifier", ["svm", "softmax"])
+def test_training_keeps_float64_off_the_device(classifier, learned_parts, tmp_path):
+    short = ["finetune.steps=1", "finetune.soft_labels=0.2", "data.train_images=4", "data.test_images=1"]
+    steps = [f"{name}_training.steps=1" for name in ("proposer", "refiner", "mask")]
+    parts = [*on_shapes_with_masks(learned_parts), "views.count=8", *steps]
+    with NoFloat64OnDevice() as mode:
+        train(tmp_path / "run", *short, "report.pictures=0", base=TINY if classifier == "svm" else parts)
+    assert not mode.faults
+
+
 def test_filling_the_cache_asks_for_the_room_that_its_first_files_suggest(tmp_path, monkeypatch):
     needs, cache = [], Cache(tmp_path)
     monkeypatch.setattr("rcnn.cache.entries.require_space", needs.append)
     cache.fill([Task(Key.of("features", n), lambda: {"values": torch.arange(999)}) for n in range(10)], "Filling", 1)
     (size,) = {file.size for file in cache.files()}
     assert needs == [{tmp_path: 7 * size}]
+
+
+def test_pruning_goes_on_past_an_entry_that_windows_would_not_remove(tmp_path, monkeypatch, capsys):
+    cache, unlink = Cache(tmp_path), Path.unlink
+    keys = [Key.of("maps", n) for n in range(3)]
+    for key in keys:
+        cache.write(key, {"values": torch.ones(1)})
+
+    def unlink_unless_mapped(path, **options):
+        if path == cache.path(keys[-1]):
+            raise PermissionError
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", unlink_unless_mapped)
+    assert rcnn("cache", "--cache-dir", tmp_path, "--max-gb", 0) == 0
+    assert [key in cache for key in keys] == [False, False, True] and "Pruned 2 entries" in capsys.readouterr().out

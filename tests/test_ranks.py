@@ -19,7 +19,7 @@ from lightning_fabric.utilities import rank_zero_only
 from safetensors.torch import load_file
 from spy import free_port, tasks
 
-from rcnn import Detector, ranks
+from rcnn import Detector, ranks, train
 from rcnn.cli.app import main
 from rcnn.cli.launch import compose, prepare_process
 from rcnn.tensors import content
@@ -62,10 +62,17 @@ def assert_same_work_and_weights(folder, alone):
     assert_same_weights(folder, alone)
 
 
+def train_from_python(arguments):
+    run = train(*arguments[1:])
+    spy.note("returned", len(run.outcomes["test"].results.scores), run.metrics)
+
+
 def test_from_the_same_weights_two_ranks_fit_the_detector_that_one_does(alone, tmp_path):
     for kind in ("weights", "features"):
         shutil.copytree(alone / "cache" / kind, tmp_path / "cache" / kind)
-    succeed(TOGETHER, tasks(2, SLURM_JOB_NAME="bash"))
+    succeed(TOGETHER, tasks(2, SLURM_JOB_NAME="bash"), target=train_from_python)
+    first, second = (json.loads(line)[1:] for (line,) in events(tmp_path, "returned"))
+    assert first[0] > second[0] == 0 and first[1] == second[1] == metrics(tmp_path / "run")
     assert events(tmp_path, "region") == [[], []] and len(events(tmp_path, "fits")[0]) >= 2
     one, two = (Detector.load(place / "run").stages[:3].state_dict() for place in (alone, tmp_path))
     torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-3)

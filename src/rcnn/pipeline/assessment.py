@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 
 from rcnn import ranks
@@ -30,6 +31,15 @@ class Outcome(NamedTuple):
 
     results: Results
     scores: Scores
+
+    @staticmethod
+    def of(results: Results, records: Sequence[Record], classes: Sequence[str], metric: str) -> "Outcome":
+        """Score the first rank's detections. The other ranks get the figures, but no detections and no curves."""
+        if not ranks.is_first():
+            return Outcome(results, ranks.from_first(cast(Scores, None)))
+        scores = score(results, records, classes, metric)
+        ranks.from_first(replace(scores, curves={}))
+        return Outcome(results, scores)
 
 
 class Assessment(NamedTuple):
@@ -64,15 +74,15 @@ def assess(
     raw = _detect(
         store, views._replace(tiling=replace(views.tiling, large_side=None)), detectors(), splits["val"], "val"
     )
-    calibrate, thresholds = _calibration(raw[0], dataset)
+    calibrate, thresholds = ranks.on_first(lambda: _calibration(raw[0], dataset))
     found = {"val": [_calibrated(results, calibrate) for results in raw]}
     final = detectors(calibrate)
-    final[0].min_scores[:] = thresholds
+    final[0].min_scores[:] = thresholds.float()  # not every device has float64
     found["test"] = _detect(store, views, final, splits["test"], "test")
 
     def outcomes(variant: int) -> dict[str, Outcome]:
         results = {role: variants[variant] for role, variants in found.items()}
-        return {role: Outcome(own, score(own, splits[role], classes, metric)) for role, own in results.items()}
+        return {role: Outcome.of(own, splits[role], classes, metric) for role, own in results.items()}
 
     return Assessment(final[0].requires_grad_(False), outcomes(0), outcomes(1))
 
@@ -81,6 +91,7 @@ def assess(
 def _detect(
     store: FeatureStore, views: Views, detectors: Sequence[Detector], records: list[Record], role: str
 ) -> list[Results]:
+    """Return each detector's detections on the first rank. The other ranks find their shares, and keep none."""
     found = []
     for record in track(ranks.share(records), f"Detecting in {role}", show=ranks.is_first()):
         cached = lru_cache(1)(partial(CachedEncoder, store))  # so that the detectors share an image's features
@@ -91,7 +102,13 @@ def _detect(
             )
             row.append((regions.labels.numpy(), regions.scores.numpy(), regions.boxes.numpy()))
         found.append(row)
-    return list(map(Results.of, zip(*ranks.reunite(found), strict=True)))
+    return [results_on_first([row[column] for row in found]) for column in range(len(detectors))]
+
+
+def results_on_first(mine: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Results:
+    """Join the labels, scores and boxes of every rank's images on the first rank. The others' results are empty."""
+    no_detections = np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, 4), np.float32)
+    return Results.of(ranks.reunite_on_first(mine) or [no_detections])
 
 
 def run_cached_pass(
