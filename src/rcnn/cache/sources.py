@@ -79,7 +79,7 @@ class Sources:
         self.cache.fill(ranks.share(tasks), title, self.threads)
         # Where each node has a cache of its own, its ranks now fill in what the other nodes made.
         self.cache.fill(ranks.share_of_node(tasks), title, self.threads)
-        ranks.gather(None)
+        ranks.wait()
 
 
 def search_task(proposer: Proposer, identity: object, record: Record) -> Task:

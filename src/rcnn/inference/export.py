@@ -126,7 +126,7 @@ def _cut_graph(encoder: Encoder) -> onnx.ModelProto:
 
 def _select_graph() -> onnx.ModelProto:
     def select(image: Tensor, row: Tensor, proposals: Tensor) -> Tensor:
-        return proposals_in(row, clip(proposals, size_of(image)))
+        return proposals_in(row, Regions(clip(proposals, size_of(image)))).boxes
 
     return trace(_Step(select), _IMAGE, _ROW, _PROPOSALS)
 

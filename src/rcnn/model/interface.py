@@ -146,7 +146,7 @@ class BaseDetector(nn.Module):
     def run_pass(self, image: Prepared, min_score: float | None, one: Pass) -> Regions:
         pixels, proposals, maps = image
         if proposals is not None:
-            proposals = Regions(proposals_in(one.as_row(), proposals.boxes)).to(self.device)
+            proposals = proposals_in(one.as_row(), proposals).to(self.device)
         return super().__call__(one.cut(pixels).to(self.device), proposals, one.working_side, min_score, maps)
 
     def passes_threshold(self, found: Regions, min_score: float | Tensor | None = None) -> Tensor:

@@ -84,10 +84,11 @@ def plan_passes(size: Tensor, scale: Tensor, sizes: TileSizes) -> Tensor:
     return torch.cat([starts, starts + spans[levels], working_sides[levels, None], min_sides[levels, None]], dim=1)
 
 
-def proposals_in(row: Tensor, boxes: Tensor) -> Tensor:
-    """Return the boxes that are inside a pass's window, in its pixels."""
-    window = row[:4].float().to(boxes.device)
-    return boxes[covered_fraction(boxes, window[None])[:, 0] > 0.999] - window[:2].tile(2)
+def proposals_in(row: Tensor, proposals: Regions) -> Regions:
+    """Return the proposals that are inside a pass's window, in its pixels."""
+    window = row[:4].float().to(proposals.boxes.device)
+    inside = proposals[covered_fraction(proposals.boxes, window[None])[:, 0] > 0.999]
+    return inside.replace(boxes=inside.boxes - window[:2].tile(2))
 
 
 def whole_objects(row: Tensor, regions: Regions, size: Tensor) -> Regions:
