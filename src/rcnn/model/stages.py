@@ -100,7 +100,9 @@ class SoftmaxScore(Score):
         log_p = super().scores(features).log_softmax(dim=1)
         # For the likeliest output, 1 − p may round to 0, so the other outputs are summed instead.
         is_best = torch.arange(self.output_count, device=log_p.device) == log_p.argmax(dim=1, keepdim=True)
-        others = log_p.masked_fill(is_best, -torch.inf).logsumexp(dim=1, keepdim=True)
+        rest = log_p.masked_fill(is_best, -torch.inf)
+        second = rest.max(dim=1, keepdim=True).values
+        others = second + (rest - second).exp().sum(dim=1, keepdim=True).log()  # torch 2.11 cannot export logsumexp
         log_odds = log_p - torch.where(is_best, others, (-log_p.exp()).log1p())
         return log_odds[:, :-1].clamp(max=_MAX_LOG_ODDS) / MARGIN_LOG_ODDS
 
