@@ -144,6 +144,6 @@ def _copy_rest(url: str, part: Path) -> None:
     with smart_open.open(url, "rb", transport_params=connection) as source, part.open("ab") as file:
         if file.tell():
             source.seek(file.tell())
-        total = max(source.content_length, 0)  # it is -1 if the server does not say
+        total = max(source.content_length, 0)  # type: ignore[attr-defined]  # it is -1 if the server does not say
         with tqdm.wrapattr(file, "write", total=total, initial=file.tell(), disable=None) as counted_file:
             shutil.copyfileobj(source, counted_file, BLOCK_BYTES)
