@@ -229,6 +229,31 @@ def units(
 
 
 @app.command()
+def review(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    out: Annotated[Path, Option(help="The folder for the page, the corrected copy, or the ranking.")],
+    json: Annotated[Path | None, Option(help="Also write the suspects, or the ranking, to this file.")] = None,
+    top: Annotated[int, Option(min=1, help="How many suspects to list at most.")] = 200,
+    apply: Annotated[Path | None, Option(help="Copy the data, with this file's decisions applied.")] = None,
+    unlabelled: Annotated[Path | None, Option(help="Rank this folder's images, for labelling next.")] = None,
+    data: Annotated[Path | None, Option(help="The labelled data. Default: the run's own.")] = None,
+) -> None:
+    """Find the labels that are probably wrong, and write a page on which to accept or dismiss each suggestion."""
+    if apply and (json or unlabelled):
+        raise RcnnError("--apply writes only the corrected copy; give --json or --unlabelled in another command")
+    with _starting():
+        from rcnn.cli.review import apply_decisions, open_subject, rank_unlabelled, review
+
+    subject = open_subject(run, data)
+    if apply:
+        apply_decisions(subject, apply, out)
+    elif unlabelled:
+        rank_unlabelled(subject, unlabelled, out, json)
+    else:
+        review(subject, out, json, top)
+
+
+@app.command()
 def cache(
     cache_dir: Annotated[Path | None, Option(help="Default: RCNN_CACHE_DIR, or the user's cache folder.")] = None,
     older_than: Annotated[float | None, Option(min=0, help="Prune what was last used this many days ago.")] = None,

@@ -16,7 +16,7 @@ from rcnn.errors import RcnnError
 _ROOT_TAG = re.compile(r"<annotations[\s>]")
 
 
-def _area(shape: Any, where: str) -> tuple[Box, Outline | None] | None:
+def area_of(shape: Any, where: str) -> tuple[Box, Outline | None] | None:
     """Return the box around a shape and the outline of its mask, if it has an area."""
 
     def numbers(*keys: str) -> list[float]:
@@ -41,13 +41,17 @@ def _area(shape: Any, where: str) -> tuple[Box, Outline | None] | None:
     return None
 
 
+def origin_of(image: Any, path: Path) -> str:
+    return f"{path}, image {stated_path(image.get('name', ''))} (line {image.sourceline})"
+
+
 def _row(image: Any, path: Path, *, with_masks: bool) -> Row:
     stated = stated_path(image.get("name", ""))
-    entry = Entry(stated.stem, None, f"{path}, image {stated} (line {image.sourceline})")
+    entry = Entry(stated.stem, None, origin_of(image, path))
     width, height = (round(number(image.get(side, "0"), entry.origin)) for side in ("width", "height"))
     entry.stated_size = (width, height) if width > 0 and height > 0 else None
     for shape in image.iterchildren("*"):
-        if area := _area(shape, f"{path}, line {shape.sourceline}"):
+        if area := area_of(shape, f"{path}, line {shape.sourceline}"):
             box, outline = area
             entry.annotations.append(Annotation(shape.get("label", ""), box, outline=outline if with_masks else None))
         else:

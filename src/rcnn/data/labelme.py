@@ -57,6 +57,20 @@ def _outline(shape: _Shape) -> Outline | None:
     return partial(fill_polygons, [shape.points]) if shape.shape_type in ("polygon", None) else None
 
 
+def _objects(document: _Document) -> list[list[int]]:
+    objects: dict[object, list[int]] = defaultdict(list)
+    for position, shape in enumerate(document.shapes):
+        if shape.points and shape.shape_type not in _NO_AREA:
+            is_alone = shape.group_id is None or shape.shape_type == "rectangle"
+            objects[position if is_alone else (shape.label, shape.group_id)].append(position)
+    return list(objects.values())
+
+
+def objects_in(path: Path) -> list[list[int]]:
+    """Return, for each object of a file, the positions of its shapes."""
+    return _objects(read_json(path, _Document))
+
+
 class LabelMeReader(PerImageReader):
     """This reader reads a JSON file for each image. Outlines with one label and one group are parts of one object."""
 
@@ -74,15 +88,10 @@ class LabelMeReader(PerImageReader):
         entry = Entry(path.stem, image, str(path))
         if document.imageWidth and document.imageHeight:
             entry.stated_size = document.imageWidth, document.imageHeight
-        objects: dict[object, list[_Shape]] = defaultdict(list)
-        for position, shape in enumerate(document.shapes):
-            if shape.shape_type in _NO_AREA or not shape.points:
-                entry.remarks.append(NOT_AN_AREA)
-            elif shape.group_id is None or shape.shape_type == "rectangle":
-                objects[position].append(shape)
-            else:
-                objects[shape.label, shape.group_id].append(shape)
-        for parts in objects.values():
+        objects = _objects(document)
+        entry.remarks += [NOT_AN_AREA] * (len(document.shapes) - sum(map(len, objects)))
+        for positions in objects:
+            parts = [document.shapes[position] for position in positions]
             corners = [corner for box in map(_box, parts) for corner in (box[:2], box[2:])]
             annotation = Annotation(str(parts[0].label), enclosing_box(corners), bool(parts[0].difficult))
             if self.with_masks:

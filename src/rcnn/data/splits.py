@@ -100,6 +100,12 @@ def _user_links(records: Sequence[Record], pattern: str, root: Path) -> tuple[li
     return sharing(records, keys, Evidence.GROUP), notes
 
 
+def links_among(records: Sequence[Record], pattern: str | None, root: Path) -> tuple[list[Link], list[str]]:
+    """Return the links between near copies and those of `data.group`, if it is set, with any notes."""
+    links, notes = _user_links(records, pattern, root) if pattern else ([], [])
+    return links + find_links(records), notes
+
+
 def _leaks(roles: dict[str, list[Record]], links: Sequence[Link]) -> list[dict[str, str]]:
     return [
         {
@@ -193,8 +199,7 @@ def load_splits(reader: Reader, splits: Splits, *, strict: bool = True) -> Datas
     # Each role gets records of its own, so that an image which has two roles is linked with itself.
     given = {role: [replace(record) for record in dataset.splits[name]] for role, name in named.items()}
     records = [record for part in given.values() for record in part]
-    links, notes = _user_links(records, splits.group, reader.root) if splits.group else ([], [])
-    links += find_links(records)
+    links, notes = links_among(records, splits.group, reader.root)
     roles, how_divided = _complete(given, links, splits)
     if not all(roles[role] for role in roles.keys() - given.keys()):
         count = len(connected(given["train"], links))

@@ -40,7 +40,7 @@ def _numbers(element: Any, tags: Iterable[str], where: str) -> list[float]:
     return [number(texts.get(tag), f"{where}, {tag}") for tag in tags]
 
 
-def _rotation(attributes: Any, where: str) -> float:
+def rotation_of(attributes: Any, where: str) -> float:
     """Read the degrees that CVAT records: as an element in VOC files, and as text in LabelMe's XML."""
     for attribute in attributes:
         if attribute.findtext("name") == "rotation":
@@ -64,7 +64,7 @@ def _boxes(element: Any, where: str) -> list[Box]:
     if not boxes:
         raise RcnnError(f"{where}: an object has no bndbox")
     for attributes in element.iterchildren("attributes"):
-        boxes = [turned_box(box, _rotation(attributes, where)) for box in boxes]
+        boxes = [turned_box(box, rotation_of(attributes, where)) for box in boxes]
     return boxes
 
 

@@ -38,14 +38,14 @@ def _has_key_points(values: Sequence[float]) -> bool:
     return fits and all(x1 <= x <= x2 and y1 <= y <= y2 if seen else x == y == 0 for x, y, seen in points)
 
 
-def _is_polygon(values: Sequence[float], *, key_points: bool) -> bool:
+def is_polygon(values: Sequence[float], *, key_points: bool) -> bool:
     return len(values) >= 6 and len(values) % 2 == 0 and not key_points and not _has_key_points(values)
 
 
 def _box(values: Sequence[float], where: str, *, key_points: bool) -> Box:
     if len(values) == 5 and not (0 <= values[4] <= 1 or values[4].is_integer()):
         raise RcnnError(f"{where}: {values[4]:g} is no confidence or track id; write a rotated box as its 4 corners")
-    if _is_polygon(values, key_points=key_points):
+    if is_polygon(values, key_points=key_points):
         box = enclosing_box(list(zip(values[::2], values[1::2], strict=True)))
     elif len(values) in (4, 5) or (key_points and len(values) > 5) or _has_key_points(values):
         box = centred_box(*values[:4])
@@ -86,7 +86,7 @@ class YoloReader(PerImageReader):
         return find_descriptions(self.inventory, self.named_file)
 
     @cached_property
-    def _names(self) -> ClassNames:
+    def class_names(self) -> ClassNames:
         return ClassNames(self.inventory, self._descriptions)
 
     @cached_property
@@ -152,7 +152,7 @@ class YoloReader(PerImageReader):
         return sample
 
     def read(self, split: str) -> list[Entry]:
-        names = self._names
+        names = self.class_names
         entries = super().read(split)
         self.categories |= names.categories()
         if not names.files:
@@ -185,19 +185,19 @@ class YoloReader(PerImageReader):
 
     def read_label(self, path: Path, image: Path | None) -> Entry:
         entry = Entry((image or path).stem, image, str(path))
-        names = self._names.for_folder(path.parent, (image or path).parent)
+        names = self.class_names.for_folder(path.parent, (image or path).parent)
         for line_number, line in read_lines(path):
             with self.collecting_problems():
                 where = f"{path}, line {line_number}"
                 label, *values = (number(word, where) for word in line.split())
                 box = _box(values, where, key_points=names.key_points)
-                has_mask = self.with_masks and _is_polygon(values, key_points=names.key_points)
+                has_mask = self.with_masks and is_polygon(values, key_points=names.key_points)
                 outline = partial(fill_fractions, values) if has_mask else None
                 entry.annotations.append(Annotation(names.name_of(label, where), box, outline=outline))
         return entry
 
     def reasons(self) -> dict[Path, str]:
-        return super().reasons() | dict.fromkeys(self._names.files, "")
+        return super().reasons() | dict.fromkeys(self.class_names.files, "")
 
 
 def yolo_line(label: int, box: Iterable[float], size: tuple[int, int]) -> str:

@@ -1,5 +1,6 @@
 """Detections drawn on their image."""
 
+import base64
 import colorsys
 import io
 from collections.abc import Sequence
@@ -83,6 +84,11 @@ def jpeg(picture: Image.Image) -> bytes:
     content = io.BytesIO()
     picture.save(content, "JPEG", quality=88)
     return content.getvalue()
+
+
+def jpeg_url(picture: Image.Image) -> str:
+    """Return a picture as a URL that holds it, for a page that opens offline."""
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg(picture)).decode()}"
 
 
 def save(picture: Image.Image, path: Path) -> None:
