@@ -69,7 +69,10 @@ def print_places(opinions: Mapping[Record, Opinion], classes: list[str], faults:
         places |= cleanlab_places(opinions, len(classes), faults)
     first = 2 * len(faults)
     totals = [sum(1 for place in own if place and place <= first) for own in places.values()]
-    rows = [*zip([fault.kind for fault in faults], *places.values(), strict=True), [f"among the first {first}", *totals]]
+    rows = [
+        *zip([fault.kind for fault in faults], *places.values(), strict=True),
+        [f"among the first {first}", *totals],
+    ]
     print_table(["place of the fault", *places], rows)
 
 

@@ -23,6 +23,8 @@ classifier: svm
 refine: none
 masks: none
 learn_difficult: false
+init: null
+init_share: auto
 
 data:
   train_split: null
@@ -34,6 +36,7 @@ data:
   test_images: null
   split_seed: 0
   group: null
+  folds: null
   classes: null
   check_sizes: true
 
@@ -154,6 +157,10 @@ postprocess:
   per_class: null
   candidates: 4000
   max_detections: 500
+
+thresholds:
+  aim: f1
+  level: 0.9
 
 evaluation:
   metric: voc07

@@ -1,13 +1,16 @@
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
-from helpers import record
+from helpers import record, train
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rcnn import Detector
 from rcnn.data.duplicates import Evidence, Link
 from rcnn.errors import RcnnError
+from rcnn.pipeline.fitting import fit_parts
 from rcnn.pipeline.folds import make_folds
 
 
@@ -36,3 +39,23 @@ def test_a_rare_class_is_spread_over_the_folds():
 def test_too_few_images_for_the_folds_are_refused():
     with pytest.raises(RcnnError, match="too few for 3 folds"):
         make_folds(images([[0], [0]]), [], 3, seed=0)
+
+
+def test_cross_validation_scores_every_image_unseen_and_then_learns_from_all(learns, blocks, monkeypatch, capsys):
+    seen = []
+
+    def spy(job, method, data, *others):
+        seen.append({role: {own.digest for own in records} for role, records in data.splits.items()})
+        return fit_parts(job, method, data, *others)
+
+    monkeypatch.setattr("rcnn.pipeline.cross_validation.fit_parts", spy)
+    overrides = ["data.folds=2", "data.train_images=20", "finetune.steps=0", "thresholds.aim=counts"]
+    figures = train(Path("run"), *overrides, base=learns)
+    first, second, final = seen
+    assert first["train"] == second["val"] and second["train"] == first["val"] and not first["train"] & first["val"]
+    assert final["train"] == first["train"] | first["val"] == set(Detector.load("run").images["train"])
+    assert figures["objects"] == 60 and figures["map"] > 0.8 and figures["count_bias"] == 0
+    assert "counts that are right in total" in capsys.readouterr().out
+
+    # The final detector shows about as much as the folds did.
+    assert 2 <= len(Detector.load("run")(blocks / "test/test-a0x.png")["labels"]) <= 4

@@ -7,7 +7,8 @@ from playwright.sync_api import sync_playwright
 from rcnn.reports.comparison import Comparison, find_runs
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-SECTIONS = ["Average precision", "Proposal recall", "Errors", "Best detections", "Worst detections"]
+SECTIONS = ["Is it good enough?", "What does it miss?", "What should I do next?"]
+SECTIONS += ["Average precision", "Proposal recall", "Errors", "Best detections", "Worst detections"]
 SECTIONS += ["Hard-negative mining", "Time per stage", "Settings"]
 
 
@@ -16,6 +17,10 @@ def test_the_report_is_whole_offline_safe_and_fits_any_screen(shapes, tmp_path):
     shutil.copytree(shapes, "data")
     for path in tmp_path.glob("data/Annotations/*"):
         path.write_text(path.read_text().replace("star", "&lt;b>x&lt;/b>").replace("disc", "$_{猫$"), "utf-8")
+    box = "<bndbox><xmin>5</xmin><ymin>5</ymin><xmax>40</xmax><ymax>40</ymax></bndbox>"
+    more = "".join(f"<object><name>{name}</name>{box}</object>" for name in ["=1+1", *range(75)])  # for 80 classes
+    path = tmp_path / f"data/Annotations/{(tmp_path / 'data/ImageSets/Main/test.txt').read_text().split()[0]}.xml"
+    path.write_text(path.read_text("utf-8").replace("</annotation>", f"{more}</annotation>"), "utf-8")
     train(tmp_path / "run", "data=voc", "data.root=data", "finetune.steps=0", base=QUICK)
     url, requests, messages = (tmp_path / "run/report.html").as_uri(), [], []
     with sync_playwright() as playwright:
@@ -26,7 +31,9 @@ def test_the_report_is_whole_offline_safe_and_fits_any_screen(shapes, tmp_path):
         page.goto(url)
         assert page.locator("h2").all_inner_texts() == SECTIONS
         assert "<b>x</b>" in page.locator("td").all_inner_texts() and not page.locator("b").count()
-        assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 12
+        assert {"<b>x</b>", "=1+1"} <= set(page.locator(".confusion th").all_inner_texts())
+        assert page.locator(".confusion tr").count() == 82
+        assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 18
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

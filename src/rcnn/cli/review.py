@@ -86,13 +86,14 @@ def rank_unlabelled(subject: Subject, images: Path, out: Path, json: Path | None
     outputs.check([table, json] if json else [table])
     if not images.is_dir():
         raise RcnnError(f"--unlabelled needs a folder of images, and {images} is not a folder")
-    reader, known = ImageFolderReader(images), {own for role in subject.detector.images.values() for own in role}
+    detector = subject.run.detector.to(subject.config.trainer.device_type)
+    reader, known = ImageFolderReader(images), {own for role in detector.images.values() for own in role}
     records = load_dataset(reader, [WHOLE_SET], strict=False).splits[WHOLE_SET]
     new = [record for record in records if record.digest not in known]
     if len(new) < len(records):
         print_notes([f"{len(records) - len(new)} of these images are in the run's own data, and are left out"])
 
-    candidates = rank_images(subject.detector, new) if new else []
+    candidates = rank_images(detector, new) if new else []
     rows = [[str(path), round(score, 3)] for path, score in candidates]
     with outputs.writing(table), csv_rows(table) as write_row:
         for row in [["path", "score"], *rows]:

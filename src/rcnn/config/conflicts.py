@@ -32,6 +32,12 @@ def refuse_conflicts(config: RunConfig) -> None:
             "masks=regions is the paper's method, and needs regions=crop, tiles=off and views.count=0; "
             "with a recipe such as experiment=fast, set masks=head"
         )
+    if config.data.folds and config.init:
+        problems.append("data.folds needs detectors that have not seen its images, so it cannot be combined with init")
+    if config.data.folds and config.masks != "none":
+        problems.append("data.folds scores boxes only; set masks=none")
+    if config.init and config.masks == "regions":
+        problems.append("masks=regions cannot start from an earlier run; leave out init")
     if config.data.root and config.data.reader["_target_"].endswith(".demo_data"):
         problems.append("data=demo generates its images, and does not read data.root; set data=auto")
     refuse(problems, "the settings")
@@ -95,6 +101,14 @@ def _unread_in_run(config: RunConfig) -> Iterator[Unread]:
         yield f"{svm} {postprocess} {boxes}", "masks=regions scores segments, by the settings under segments"
     else:
         yield "segments", "it needs masks=regions"
+    if config.masks == "regions":
+        yield "thresholds", "masks=regions keeps as many segments as there are objects"
+    if config.thresholds.aim not in ("recall", "precision"):
+        yield "thresholds.level", "it needs thresholds.aim=recall or thresholds.aim=precision"
+    if not config.init:
+        yield "init_share", "it needs init=RUN"
+    if config.data.folds:
+        yield "data.val_fraction data.test_fraction data.test_images", "with data.folds, every image is scored"
     if not config.views.count:
         yield (
             " ".join(f"views.{name}" for name in vars(config.views) if name != "count"),

@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from rcnn.errors import RcnnError
 from rcnn.pipeline.run_folder import flat
 
-_PATH_KEYS = ("root", "_dir", "weights", "path")
+_PATH_KEYS = ("root", "_dir", "weights", "path", "init")
 _QUOTED = re.compile(r"""'.*'|".*\"""")
 
 

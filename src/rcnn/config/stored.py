@@ -1,12 +1,19 @@
-"""The settings of a finished run, read back so that its steps can be run again on this machine."""
+"""Reading a finished run back, to run its steps again or to start another run from it."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rcnn.config.schema import RunConfig, as_plain, checked
-from rcnn.errors import RcnnError
-from rcnn.pipeline.run_folder import read_config
+from rcnn.config.targets import build_proposer
+from rcnn.errors import RcnnError, refuse
+from rcnn.model.detector import Detector
+from rcnn.pipeline.run_folder import flat, read_config
+from rcnn.pipeline.start import EarlierRun, Start
+from rcnn.proposals.base import Proposer
+
+_KEPT = ("warp", "padding", "mean", "precision", "image_size", "min_object_size", "tiles", "standardise", "views.")
+"""`init` takes what these settings decide from the earlier run."""
 
 
 def _merged(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,3 +41,23 @@ def stored_config(folder: Path, defaults: RunConfig, data: Path | None) -> RunCo
         reader = {"_target_": "rcnn.data.formats.open_data"} if is_generated else reader
         values["data"] |= {"root": str(data), "reader": reader | {"root": str(data)}}
     return checked(RunConfig, values)
+
+
+def earlier_run(path: Path, config: RunConfig) -> EarlierRun:
+    """Open a run's folder or its detector file. A user's own proposer is built from `config`."""
+    proposer = build_proposer(config.proposals).value
+    own = proposer if isinstance(proposer, Proposer) and not type(proposer).__module__.startswith("rcnn.") else None
+    return EarlierRun(path if path.is_dir() else path.parent, Detector.load(path, proposer=own))
+
+
+def start_of(config: RunConfig) -> Start:
+    """Return what `init` names, and refuse any override that it would silently undo."""
+    if config.init is None:
+        return Start()
+    start = earlier_run(Path(config.init).expanduser(), config)
+    start.check(config)
+    then = flat(read_config(start.folder)) if (start.folder / "config.yaml").is_file() else {}
+    now = flat(as_plain(config))
+    changed = [key for key in config.overridden if key.startswith(_KEPT) and key in then and then[key] != now[key]]
+    refuse([f"{key}={now[key]}: init keeps the earlier run's {then[key]}" for key in changed], "the overrides")
+    return start

@@ -66,6 +66,11 @@ class Dataset:
     """These are the images that are, or nearly are, in an earlier split too. Each has its `image` and `split`, the
     `other_image` and `other_split`, and the `evidence`."""
 
+    @property
+    def is_cross_validated(self) -> bool:
+        """In cross-validation the three splits are one list: each image is learned from, and also scored."""
+        return self.splits["train"] is self.splits["test"]
+
     def object_counts(self, split: str) -> np.ndarray:
         """Count each class's objects, less the ignored ones."""
         labels = [record.labels[~record.ignored] for record in self.splits[split]]

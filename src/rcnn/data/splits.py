@@ -1,7 +1,7 @@
 """Dividing a data set into the images that are fitted, validated on and tested on."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +41,8 @@ class Splits:
     """This seed chooses the images that are held out or sampled."""
     group: str | None = None
     """Images whose paths give the same match of this regular expression stay on one side of a split."""
+    folds: Annotated[int | None, Field(ge=2)] = None
+    """All the labelled images are scored by cross-validation in this many folds, and the detector learns from all."""
     classes: list[str] | None = None
     """Only the objects of these classes are kept. By default all are."""
     check_sizes: bool = True
@@ -151,18 +153,19 @@ def _class_notes(dataset: Dataset) -> list[str]:
 
 
 def _complete(
-    given: dict[str, list[Record]], links: Sequence[Link], splits: Splits
+    given: dict[str, list[Record]], links: Sequence[Link], splits: Splits, learned: Collection[str]
 ) -> tuple[dict[str, list[Record]], list[str]]:
     """Return all three roles, with those that are not `given` held out of the training images, and notes on that."""
     roles, seed = dict(given), splits.split_seed
     groups = find_groups(given["train"], links)
+    unseen = [own for own in groups if not any(record.digest in learned for record in own.records + own.gap)]
 
     def fill(role: str, fraction: float) -> int:
         """Hold `role` out if need be, and count the frames that this leaves in gaps."""
         if role in given:
             return 0
         before = roles["train"]
-        roles["train"], roles[role] = hold_out(before, groups, fraction, seed)
+        roles["train"], roles[role] = hold_out(before, unseen, fraction, seed)
         return len(before) - len(roles["train"]) - len(roles[role])
 
     gaps = fill("test", splits.test_fraction)
@@ -181,10 +184,37 @@ def _complete(
     return {role: roles[role] for role in ("train", "val", "test")}, notes
 
 
-def load_splits(reader: Reader, splits: Splits, *, strict: bool = True) -> Dataset:
+def _pooled(dataset: Dataset, splits: Splits) -> Dataset:
+    """Give every labelled image all three roles, for cross-validation."""
+    labelled = [name for name in dataset.splits if dataset.object_counts(name).any()]
+    by_file = {record.file: record for name in labelled for record in dataset.splits[name]}
+    records, scored = (
+        seeded_sample(list(by_file.values()), splits.train_images, splits.split_seed + 1),
+        "the same images",
+    )
+    origins = {"train": " and ".join(labelled)} | dict.fromkeys(("val", "test"), f"{scored}, in {splits.folds} folds")
+    notes = [f"the split {name!r} has no labels, and is not used" for name in dataset.splits if name not in labelled]
+    return replace(dataset, splits=dict.fromkeys(origins, records), origins=origins, notes=[*dataset.notes, *notes])
+
+
+def _without_learned(
+    given: dict[str, list[Record]], learned: Collection[str]
+) -> tuple[dict[str, list[Record]], list[str]]:
+    """Take the `learned` images out of the held-out splits. A split that has no others is then made afresh."""
+    kept, notes = {"train": given["train"]}, []
+    for role in sorted(given.keys() - {"train"}):
+        if unseen := [record for record in given[role] if record.digest not in learned]:
+            kept[role] = unseen
+        if lost := len(given[role]) - len(unseen):
+            notes.append(f"{lost} {role} images are left out, as the earlier detector was trained on them")
+    return kept, notes
+
+
+def load_splits(reader: Reader, splits: Splits, *, strict: bool = True, learned: Collection[str] = ()) -> Dataset:
     """Return the data set with the splits "train", "val" and "test".
 
     With `strict` off, faults stay in `reader.problems`, and a set that is too small to divide stays in "train".
+    `learned` has the digests of images that an earlier detector was trained on, which are never held out.
     """
     train, val, test = choose_splits(reader, splits.train_split, splits.val_split, splits.test_split)
     named = {role: name for role, name in {"train": train, "val": val, "test": test}.items() if name}
@@ -195,21 +225,26 @@ def load_splits(reader: Reader, splits: Splits, *, strict: bool = True) -> Datas
         reader.problems.append(f"the training split {train!r} has no labelled objects")
         if strict:
             raise RcnnError(reader.problems[-1])
+    if splits.folds:
+        return _pooled(dataset, splits)
 
     # Each role gets records of its own, so that an image which has two roles is linked with itself.
     given = {role: [replace(record) for record in dataset.splits[name]] for role, name in named.items()}
+    given, left_out = _without_learned(given, learned)
     records = [record for part in given.values() for record in part]
     links, notes = links_among(records, splits.group, reader.root)
-    roles, how_divided = _complete(given, links, splits)
+    roles, how_divided = _complete(given, links, splits, learned)
     if not all(roles[role] for role in roles.keys() - given.keys()):
         count = len(connected(given["train"], links))
         grouped = f", in {count} groups that must stay together," if count < len(given["train"]) else ""
         how_divided = [f"{len(given['train'])} training images{grouped} are too few to hold some out; label more"]
+        if learned:
+            how_divided = ["too few images are new to the earlier detector to score this one; label more, or drop init"]
         if strict:
             raise RcnnError(how_divided[0])
         roles = {role: given.get(role, []) for role in roles}
 
-    origins = {role: named.get(role, f"held out of {train}") for role in roles}
+    origins = {role: named[role] if role in given else f"held out of {train}" for role in roles}
     dataset = replace(dataset, splits=roles, origins=origins, leaks=_leaks(roles, links))
-    notes = [*dataset.notes, *_leak_notes(dataset.leaks), *notes, *how_divided, *_class_notes(dataset)]
+    notes = [*dataset.notes, *_leak_notes(dataset.leaks), *left_out, *notes, *how_divided, *_class_notes(dataset)]
     return replace(dataset, notes=notes)

@@ -1,6 +1,8 @@
 """A view is a part of an image that stands in for a whole one: a tile, or an augmented copy for training."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -12,6 +14,8 @@ from pydantic import Field, NonNegativeInt
 
 from rcnn.data.images import load_image, resize
 from rcnn.data.records import Record
+from rcnn.data.text import read_json
+from rcnn.files import write_text
 from rcnn.patches import Patch
 from rcnn.ranges import Fraction, Side
 from rcnn.tensors import digest
@@ -27,7 +31,7 @@ _ON_OBJECT = 0.75
 class View(Record):
     """A view's size and boxes are in its own pixels, and its digest covers how it was made."""
 
-    render: Callable[[np.ndarray], np.ndarray]
+    render: partial[np.ndarray]
     working_side: int
     to_image: np.ndarray
     """This 3 × 3 matrix takes a point of the view to the image, in whose pixels the masks stay."""
@@ -41,7 +45,7 @@ def _decoded(path: Path, content: str) -> np.ndarray:
 
 def image_of(record: Record) -> np.ndarray:
     if isinstance(record, View):
-        return np.ascontiguousarray(record.render(_decoded(record.file, record.digest.partition("/")[0])))
+        return np.ascontiguousarray(record.render(_decoded(record.file, image_digest(record))))
     return load_image(record.file)
 
 
@@ -155,14 +159,42 @@ class Augmentation:
         colour = 1 + rng.uniform(-self.colour, self.colour, 6) * [1, 1, 1, 0.2, 0.2, 0.2]
         mirrored = bool(rng.random() < 0.5 and self.mirror)
         turns = int(rng.integers(1, 4)) if self.turns != "auto" and rng.random() < self.turns else 0
+        return _changed(record, _Changes((x1, y1, x2, y2), self.side, mirrored, turns, tuple(colour.tolist())))
 
-        side = self.side
-        boxes = (record.boxes - np.tile(corner, 2)) * np.tile(side / extent, 2)
-        to_image = _onto((x2, y1, x1, y2) if mirrored else (x1, y1, x2, y2), side)
-        if mirrored:
-            boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [side, 0, side, 0]
-        for _ in range(turns):
-            boxes = boxes[:, [1, 2, 3, 0]] * [1, -1, 1, -1] + [0, side, 0, side]
-            to_image = to_image @ [[0, -1, side], [1, 0, 0], [0, 0, 1]]
-        changes = _Changes((x1, y1, x2, y2), side, mirrored, turns, tuple(colour.tolist()))
-        return _view(record, boxes, (side, side), side, partial(_augmented, changes), to_image)
+
+def _changed(record: Record, changes: _Changes) -> View:
+    (x1, y1, x2, y2), side = changes.window, changes.side
+    boxes = (record.boxes - np.array([x1, y1, x1, y1], float)) * np.tile(side / np.array([x2 - x1, y2 - y1]), 2)
+    to_image = _onto((x2, y1, x1, y2) if changes.mirrored else (x1, y1, x2, y2), side)
+    if changes.mirrored:
+        boxes = boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [side, 0, side, 0]
+    for _ in range(changes.quarter_turns):
+        boxes = boxes[:, [1, 2, 3, 0]] * [1, -1, 1, -1] + [0, side, 0, side]
+        to_image = to_image @ [[0, -1, side], [1, 0, 0], [0, 0, 1]]
+    return _view(record, boxes, (side, side), side, partial(_augmented, changes), to_image)
+
+
+KeptViews = dict[str, list[_Changes]]
+"""These say how each image's augmented views were made, by the image's digest."""
+
+
+def image_digest(record: Record) -> str:
+    """Return the digest of an image, or of the image that a view shows."""
+    return record.digest.partition("/")[0]
+
+
+def write_views(path: Path, records: Sequence[Record]) -> None:
+    kept: KeptViews = defaultdict(list)
+    for view in {record.digest: record for record in records}.values():
+        if isinstance(view, View) and view.render.func is _augmented:
+            kept[image_digest(view)].append(view.render.args[0])
+    write_text(path, json.dumps(kept))
+
+
+def read_views(path: Path) -> KeptViews:
+    return read_json(path, KeptViews)
+
+
+def kept_views(record: Record, kept: KeptViews) -> list[View]:
+    """Return the views that an image had in an earlier run, with the labels that it has now."""
+    return [_changed(record, changes) for changes in kept.get(record.digest, [])]

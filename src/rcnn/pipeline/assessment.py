@@ -19,11 +19,12 @@ from rcnn.model.detector import Detector
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import Calibrate, Stage
 from rcnn.model.tiling import Pass
+from rcnn.pipeline.fitting import Fitted
+from rcnn.pipeline.settings import Method
 from rcnn.pipeline.views import Views
 from rcnn.progress import track
-from rcnn.proposals.base import Proposer
 from rcnn.regions import Regions
-from rcnn.solvers.calibration import choose_thresholds, fit_sigmoids
+from rcnn.solvers.calibration import Thresholds, choose_thresholds, fit_sigmoids
 
 
 class Outcome(NamedTuple):
@@ -50,34 +51,22 @@ class Assessment(NamedTuple):
     unrefined: dict[str, Outcome]
 
 
-def assess(
-    store: FeatureStore,
-    views: Views,
-    proposer: Proposer,
-    stages: list[Stage],
-    unrefined: list[Stage],
-    dataset: Dataset,
-    metric: str,
-) -> Assessment:
-    """Finish the detector that has these stages, and score it."""
-    encoder, classes, splits = store.encoder, dataset.classes, dataset.splits
+def assess(fitted: Fitted, views: Views, dataset: Dataset, method: Method) -> Assessment:
+    """Finish the detector that has these parts, and score it."""
+    store, classes, splits, metric = fitted.store, dataset.classes, dataset.splits, method.evaluation.metric
     images = {role: [record.digest for record in records] for role, records in splits.items()}
 
-    def detectors(*last: Stage) -> list[Detector]:
-        parts = (
-            Detector(encoder, proposer, [*own, *last], classes, dataset.category_ids, images, views.tiling)
-            for own in (stages, unrefined)
-        )
-        return [detector.to(encoder.device) for detector in parts]
+    def finished(stages: list[Stage]) -> Detector:
+        parts = store.encoder, fitted.proposer, stages
+        return Detector(*parts, classes, dataset.category_ids, images, views.tiling).to(store.encoder.device)
 
-    # Telling a mosaic from a photo takes probabilities, which do not exist yet.
-    raw = _detect(
-        store, views._replace(tiling=replace(views.tiling, large_side=None)), detectors(), splits["val"], "val"
+    raw = raw_detections(fitted, views, [fitted.stages, fitted.plain], splits["val"], "val")
+    calibrate, thresholds = ranks.on_first(
+        partial(fit_calibration, raw[0], splits["val"], len(classes), method.thresholds)
     )
-    calibrate, thresholds = ranks.on_first(lambda: _calibration(raw[0], dataset))
-    found = {"val": [_calibrated(results, calibrate) for results in raw]}
-    final = detectors(calibrate)
-    final[0].min_scores[:] = thresholds.float()  # not every device has float64
+    found = {"val": [calibrated(results, calibrate) for results in raw]}
+    final = [finished([*stages, calibrate]) for stages in (fitted.stages, fitted.plain)]
+    final[0].min_scores[:] = thresholds
     found["test"] = _detect(store, views, final, splits["test"], "test")
 
     def outcomes(variant: int) -> dict[str, Outcome]:
@@ -85,6 +74,18 @@ def assess(
         return {role: Outcome.of(own, splits[role], classes, metric) for role, own in results.items()}
 
     return Assessment(final[0].requires_grad_(False), outcomes(0), outcomes(1))
+
+
+def raw_detections(
+    fitted: Fitted, views: Views, variants: Sequence[list[Stage]], records: list[Record], role: str
+) -> list[Results]:
+    """Detect in held-out images with each list of stages, before there is any calibration."""
+    # Telling a mosaic from a photo takes probabilities, which do not exist yet.
+    views, encoder = views._replace(tiling=replace(views.tiling, large_side=None)), fitted.store.encoder
+    detectors = [
+        Detector(encoder, fitted.proposer, own, views.dataset.classes, tiling=views.tiling) for own in variants
+    ]
+    return _detect(fitted.store, views, [detector.to(encoder.device) for detector in detectors], records, role)
 
 
 @torch.no_grad()
@@ -130,13 +131,18 @@ def run_cached_pass(
     return twin.forward(encoder.maps["image"], proposals, min_score=min_score)
 
 
-def _calibration(results: Results, dataset: Dataset) -> tuple[Calibrate, torch.Tensor]:
-    counts, stage = dataset.object_counts("val"), Calibrate(len(dataset.classes))
-    judged = judge(results, Objects.of(dataset.splits["val"]), len(dataset.classes))
+def fit_calibration(
+    results: Results, records: Sequence[Record], class_count: int, wanted: Thresholds
+) -> tuple[Calibrate, torch.Tensor]:
+    """Return the stage that turns raw scores into probabilities, and each class's display threshold."""
+    objects, stage = Objects.of(records), Calibrate(class_count)
+    counts = np.bincount(objects.labels[~objects.ignored], minlength=class_count)
+    judged = judge(results, objects, class_count)
     stage.slopes[:], stage.offsets[:] = map(torch.from_numpy, fit_sigmoids(judged, counts))
-    return stage, torch.from_numpy(choose_thresholds(judged, _calibrated(judged.results, stage).scores, counts))
+    thresholds = choose_thresholds(judged, calibrated(judged.results, stage).scores, counts, wanted)
+    return stage, torch.from_numpy(thresholds).float()  # not every device has float64
 
 
-def _calibrated(results: Results, stage: Calibrate) -> Results:
+def calibrated(results: Results, stage: Calibrate) -> Results:
     probabilities = stage.probabilities(torch.from_numpy(results.scores), torch.from_numpy(results.labels))
     return results._replace(scores=probabilities.numpy())

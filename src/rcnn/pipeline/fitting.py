@@ -14,6 +14,7 @@ from rcnn.pipeline.linear import CLASSIFIERS, cache_features, fit_box_regressors
 from rcnn.pipeline.networks import AfterTraining
 from rcnn.pipeline.proposing import propose
 from rcnn.pipeline.settings import Method
+from rcnn.pipeline.start import Start
 from rcnn.proposals.base import Proposer
 from rcnn.proposals.learned import LearnedProposer
 from rcnn.solvers.svm import MiningRound
@@ -30,14 +31,15 @@ class Fitted(NamedTuple):
     mining: list[MiningRound]
 
 
-def fit_parts(job: Job, method: Method, data: Dataset, encoder: Encoder, parts: OwnParts) -> Fitted:
+def fit_parts(job: Job, method: Method, data: Dataset, encoder: Encoder, parts: OwnParts, start: Start) -> Fitted:
     """Learn from the training split of `data`. This trains the `encoder` in place."""
     module = region_classifier(method, data, encoder, parts.loss.value)
+    start.give_weights(module, data.classes)
     classifier = CLASSIFIERS[method.classifier](method, module)
     sources = Sources(job.cache, encoder)
 
     # Find the regions that may hold objects.
-    proposer, proposals = propose(job, method, data, sources, parts.proposer)
+    proposer, proposals = propose(job, method, data, sources, parts.proposer, start)
 
     # Fine-tune the network on them. Callbacks then encode every region, and fit the linear models to the features.
     store = AfterTraining(lambda: cache_features(job, method, data, encoder, proposals, classifier))

@@ -10,8 +10,10 @@ import numpy as np
 from rcnn.data.duplicates import Link
 from rcnn.data.groups import Group, divide, find_groups
 from rcnn.data.records import Dataset, Record
+from rcnn.data.views import image_digest
 from rcnn.errors import RcnnError
 from rcnn.evaluation.voc import Results
+from rcnn.pipeline.settings import Method
 from rcnn.pipeline.views import Views
 from rcnn.tensors import digest
 
@@ -57,12 +59,18 @@ def make_folds(records: Sequence[Record], links: Sequence[Link], count: int, see
 def data_of(fold: Fold, views: Views) -> Dataset:
     """Return the views that a fold learns from, with its held images as the validation split."""
     allowed = {record.digest for record in fold.rest}
-    training = [view for view in views.dataset.splits["train"] if view.digest.partition("/")[0] in allowed]
+    training = [view for view in views.dataset.splits["train"] if image_digest(view) in allowed]
     held = [view for record in fold.held for view in views.passes[record].values()]
     data = replace(views.dataset, splits={"train": training, "val": held, "test": []})
     if not data.object_counts("train").any():
         raise RcnnError("one of the folds is left with no labelled object to learn from; label more images")
     return data
+
+
+def without_validation(method: Method) -> Method:
+    """A fold's held images are there to be judged, so no time goes into measuring a loss on them."""
+    names = ("proposer_training", "finetune", "refiner_training")
+    return replace(method, **{name: replace(getattr(method, name), val_batches=0) for name in names})
 
 
 def join(records: Sequence[Record], folds: Sequence[Fold], found: Sequence[Results]) -> Results:

@@ -15,6 +15,7 @@ from rcnn.model.tiling import Tiling
 from rcnn.pipeline.job import Job
 from rcnn.pipeline.networks import labels_digest, train_network
 from rcnn.pipeline.settings import Method
+from rcnn.pipeline.start import Start
 from rcnn.pipeline.views import views_at
 from rcnn.tensors import digest
 
@@ -37,10 +38,12 @@ def _weight(record: Record) -> int:
     return round(math.sqrt(len(learned_masks(record))))
 
 
-def train_mask_head(job: Job, method: Method, dataset: Dataset, tiling: Tiling, sources: Sources) -> MaskHead:
+def train_mask_head(
+    job: Job, method: Method, dataset: Dataset, tiling: Tiling, sources: Sources, start: Start
+) -> MaskHead:
     """Train the head. The images that have masks may be few, so they get as many views as a data set of their own."""
     masked = {role: [record for record in dataset.splits[role] if record.has_masks] for role in ("train", "val")}
-    views = views_at(tiling, method, replace(dataset, splits=masked)).dataset
+    views = views_at(tiling, method, replace(dataset, splits=masked), kept={}).dataset
     views = replace(views, splits={role: list(filter(_weight, own)) for role, own in views.splits.items()})
     rules, settings, training = method.mask_head, method.mask_training, views.splits["train"]
     if not training:
@@ -48,6 +51,7 @@ def train_mask_head(job: Job, method: Method, dataset: Dataset, tiling: Tiling, 
     channels = sources.channels(training[0])
     torch.manual_seed(method.seed)
     head = MaskHead(rules, channels)
+    start.give_weights(head, dataset.classes)
     module = PartLearner("mask_head", head, settings, method.seed, sources.encoder.autocast)
     data = MaskDataModule(views.splits, sources, settings, method.seed, _weight, rules.boxes_per_image)
     inputs = [rules, sources.settings, labels_digest(views), masks_digest(training)]

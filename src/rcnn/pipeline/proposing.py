@@ -14,6 +14,7 @@ from rcnn.evaluation.recall import Coverage
 from rcnn.pipeline.job import Built, Job, ProposerChoice
 from rcnn.pipeline.networks import train_part
 from rcnn.pipeline.settings import Method
+from rcnn.pipeline.start import Start
 from rcnn.pipeline.views import Views
 from rcnn.proposals.base import Proposer
 from rcnn.proposals.learned import LearnedProposals, LearnedProposer
@@ -26,7 +27,7 @@ _ENOUGH_OBJECTS = 10
 
 
 def propose(
-    job: Job, method: Method, dataset: Dataset, sources: Sources, choice: Built[ProposerChoice]
+    job: Job, method: Method, dataset: Dataset, sources: Sources, choice: Built[ProposerChoice], start: Start
 ) -> tuple[Proposer, Proposals]:
     """Return the proposer, trained if it has parameters, and its proposals for every image."""
     records, training = [record for split in dataset.splits.values() for record in split], dataset.splits["train"]
@@ -44,6 +45,7 @@ def propose(
         name = type(proposer).__name__
         raise RcnnError(f"{name} reads maps that would change under it; set finetune.train_trunk=false")
     if proposer.is_trainable:
+        start.give_weights(proposer, dataset.classes)
         train_part(job, "proposer", Built(proposer, identity), method.proposer_training, method.seed, dataset, sources)
     proposer.to(job.device).eval()
     with job.timed("proposals"):

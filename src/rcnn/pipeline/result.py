@@ -1,17 +1,22 @@
 """A finished run, and the files that hold its results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rcnn.cache.sources import Proposals
-from rcnn.data.records import Dataset
+from rcnn.data.records import Dataset, Record
+from rcnn.data.views import write_views
+from rcnn.evaluation.counts import Counts
 from rcnn.evaluation.result_files import write_coco, write_comp4
 from rcnn.evaluation.segmentation import MaskScores
 from rcnn.files import write_json
 from rcnn.model.detector import FILE_NAME, Detector
 from rcnn.pipeline.assessment import Outcome
 from rcnn.pipeline.run_folder import RUN_FORMAT
+from rcnn.pipeline.start import VIEWS_FILE
 from rcnn.solvers.svm import MiningRound
 
 
@@ -30,6 +35,14 @@ class Run:
     seconds: dict[str, float]
     mask_scores: dict[str, MaskScores]
     """These are the scores of the detector's masks, on each of the two splits that has true ones."""
+    views: Sequence[Record] = ()
+    """The networks learned from these: the training images, or their tiles or augmented views."""
+
+    @cached_property
+    def counts(self) -> dict[str, Counts]:
+        """These say how each split's detections fare at the stored thresholds."""
+        thresholds, splits = self.detector.min_scores.cpu().numpy(), self.dataset.splits
+        return {role: Counts(own.results, splits[role], thresholds) for role, own in self.outcomes.items()}
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -45,6 +58,7 @@ class Run:
             "map_without_regression": unrefined.map,
             "ap_without_regression": unrefined.ap,
             "proposal_recall": self.proposal_recall.get(split),
+            **(self.counts[split].as_json(self.dataset.classes) if unrefined.map is not None else {}),
             **self._mask_figures(split),
         }
 
@@ -71,6 +85,7 @@ class Run:
         write_comp4(folder / "results", name, results, dataset.splits["test"], dataset.classes)
         write_coco(folder / "results/coco.json", results, dataset.splits["test"], dataset.category_ids)
         write_json(folder / "splits.json", {role: [r.id for r in records] for role, records in dataset.splits.items()})
+        write_views(folder / VIEWS_FILE, self.views)
         write_json(folder / "metrics.json", self.metrics)
 
     def __repr__(self) -> str:

@@ -19,6 +19,7 @@ from rcnn.model.suppression import Suppression
 from rcnn.model.tiling import Tiles
 from rcnn.model.warp import Padding, WarpMode
 from rcnn.ranges import Overlap, Side, one_of
+from rcnn.solvers.calibration import Thresholds
 from rcnn.solvers.ridge import RegressionSettings
 from rcnn.solvers.svm import SvmSettings
 from rcnn.solvers.svr import SvrSettings
@@ -96,6 +97,10 @@ class Method(NetworkSettings):
     """With `head`, a small network gives each detection a mask. `regions` is the paper's scoring of segments."""
     learn_difficult: bool
     """If true, training images' `difficult` objects are positives, as in the released code."""
+    init: str | None
+    """Training starts from the detector of this run folder, and keeps its scale and views."""
+    init_share: Overlap | Literal["auto"]
+    """With `init`, training takes this share of the steps. `auto` is the share of new objects, and 0.2 at least."""
     views: Augmentation
     proposer_training: PartTraining
     refiner: EdgeRules
@@ -107,6 +112,7 @@ class Method(NetworkSettings):
     svm: SvmSettings
     bbox: RegressionSettings
     postprocess: PostprocessSettings
+    thresholds: Thresholds
     evaluation: EvaluationSettings
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rcnn.data.records import Dataset, Record
-from rcnn.data.views import Augmentation, tile_of
+from rcnn.data.views import Augmentation, KeptViews, kept_views, tile_of
 from rcnn.model.tiling import LARGEST_PASS, ObjectSizes, Pass, Tiling
 from rcnn.pipeline.settings import Method
 from rcnn.tensors import digest
@@ -67,6 +67,16 @@ def choose_tiling(method: Method, dataset: Dataset) -> Tiling:
     return replace(tiling, objects=_object_sizes(records, tiling, len(dataset.classes)))
 
 
+def kept_tiling(earlier: Tiling, dataset: Dataset) -> Tiling:
+    """Keep an earlier scale, and the overlap of its tiles. The sizes of the classes are measured again."""
+    records = [record for record in dataset.splits["train"] if len(_sizes(record))]
+    objects = _object_sizes(records, earlier, len(dataset.classes))
+    if earlier.objects:
+        longest_side = max(objects.longest_side, earlier.objects.longest_side)
+        objects = replace(objects, common_side=earlier.objects.common_side, longest_side=longest_side)
+    return replace(earlier, objects=objects)
+
+
 def _object_sizes(records: list[Record], tiling: Tiling, class_count: int) -> ObjectSizes:
     sides = np.concatenate([_sides(record) * tiling.scale(record.size) for record in records])
     labels = np.concatenate([record.labels[~record.ignored] for record in records])
@@ -84,10 +94,11 @@ def _object_sizes(records: list[Record], tiling: Tiling, class_count: int) -> Ob
 
 
 def make_views(method: Method, dataset: Dataset) -> Views:
-    return views_at(choose_tiling(method, dataset), method, dataset)
+    return views_at(choose_tiling(method, dataset), method, dataset, kept={})
 
 
-def views_at(tiling: Tiling, method: Method, dataset: Dataset) -> Views:
+def views_at(tiling: Tiling, method: Method, dataset: Dataset, kept: KeptViews) -> Views:
+    """An image that has `kept` views gets those again, and any other gets new ones."""
     training = set(dataset.splits["train"])
 
     def as_learned(record: Record) -> Record:
@@ -107,14 +118,16 @@ def views_at(tiling: Tiling, method: Method, dataset: Dataset) -> Views:
         if augmentation.turns == "auto":  # images that need tiles are mostly seen from above, and have no up and down
             augmentation = replace(augmentation, turns=0.25 if tiling.image_size > tiling.largest_pass else 0)
         splits["train"] = _augmented_views(
-            list(map(as_learned, dataset.splits["train"])), tiling, augmentation, method.seed
+            list(map(as_learned, dataset.splits["train"])), tiling, augmentation, method.seed, kept
         )
         counts = len(splits["train"]), len(dataset.splits["train"]), 100 * float(augmentation.turns)
         log.info("  Views: %d augmented views of the %d training images, of which %.0f%% are turned.", *counts)
     return Views(tiling, replace(dataset, splits=splits), passes)
 
 
-def _augmented_views(records: list[Record], tiling: Tiling, augmentation: Augmentation, seed: int) -> list[Record]:
+def _augmented_views(
+    records: list[Record], tiling: Tiling, augmentation: Augmentation, seed: int, kept: KeptViews
+) -> list[Record]:
     """Give each image views in proportion to its area at the working scale. Rare classes are looked at more often."""
     scales = [tiling.scale(record.size) for record in records]
     areas = np.array([np.prod(record.size) * scale**2 for record, scale in zip(records, scales, strict=True)])
@@ -127,7 +140,7 @@ def _augmented_views(records: list[Record], tiling: Tiling, augmentation: Augmen
     for record, scale, own_count in zip(records, scales, np.diff(ends, prepend=0), strict=True):
         weights = np.where(record.ignored, 0, frequencies[record.labels] ** -0.5)
         rng = np.random.default_rng([seed, int(digest(record.digest), 16)])
-        views += [augmentation.view(record, scale, weights, rng) for _ in range(own_count)]
+        views += kept_views(record, kept) or [augmentation.view(record, scale, weights, rng) for _ in range(own_count)]
     return views
 
 

@@ -22,22 +22,26 @@ from rcnn.pipeline.result import Run
 from rcnn.proposals.stored import GivenProposals
 from rcnn.regions import Detections
 from rcnn.reports import drawing, plots, tables
+from rcnn.reports.advice import advise
+from rcnn.reports.answers import answers
+from rcnn.solvers.calibration import BEST_F1, Thresholds
 
 _SHOWN = 4
 _PAGES = jinja2.Environment(loader=jinja2.PackageLoader("rcnn.reports", ""), autoescape=True, trim_blocks=True)
 _PAGES.filters["cell"] = tables.cell
 
 
-def _data_url(content: Figure | Image.Image) -> str:
-    kind, data = ("png", plots.render(content)) if isinstance(content, Figure) else ("jpeg", drawing.jpeg(content))
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+def _data_url(plot: Figure) -> str:
+    return f"data:image/png;base64,{base64.b64encode(plots.render(plot)).decode()}"
 
 
 class RunReport:
     """The report is about the test split."""
 
-    def __init__(self, run: Run, similar: Sequence[Sequence[str]], *, has_regression: bool = True) -> None:
-        self.run, self.similar = run, similar
+    def __init__(
+        self, run: Run, similar: Sequence[Sequence[str]], *, has_regression: bool = True, aim: Thresholds = BEST_F1
+    ) -> None:
+        self.run, self.similar, self.aim = run, similar, aim
         self.classes, self.records = run.dataset.classes, run.dataset.splits["test"]
         self.objects, self.outcome = Objects.of(self.records), run.outcomes["test"]
         self.thresholds = run.detector.min_scores.cpu().numpy()
@@ -64,9 +68,14 @@ class RunReport:
                 for name, judged in self.judged.items()
             },
             "misses": mistakes.misses(final, objects, classes, self.thresholds, self.coverage.best()),
+            "confusion": self.run.counts["test"].confusion.tolist(),
             "proposals": {"recall": self.coverage.recall(), "mabo": self.coverage.mabo()},
             "resampled_map": bootstrap_map(self.outcome.results, self.records, len(classes), metric),
         }
+
+    @cached_property
+    def advice(self) -> list[str]:
+        return advise(self.run.dataset, self.run.counts["test"], self.analysis["misses"], self.aim)
 
     def picture(self, image: int) -> Image.Image:
         results, record = self.outcome.results, self.records[image]
@@ -91,7 +100,7 @@ class RunReport:
         found = found.select(np.sort(np.unique(found.images, return_index=True)[1])[:_SHOWN])
         return [
             (
-                _data_url(self.picture(image)),
+                drawing.jpeg_url(self.picture(image)),
                 f"{self.records[image].file.name}: {self.classes[label]} {score:.2f}",
             )
             for image, label, score, _ in zip(*found, strict=True)
@@ -104,6 +113,9 @@ class RunReport:
         }
         most = max(len(self.run.proposals[record]) for record in self.records)
         return {
+            "answers": answers(self.run.counts["test"], self.run.dataset),
+            "aim": self.aim,
+            "advice": self.advice,
             "analysis": self.analysis,
             "interval": np.percentile(self.analysis["resampled_map"], [2.5, 97.5]).tolist(),
             "ap_header": ["class", *self.variants],

@@ -14,22 +14,20 @@ import numpy as np
 import torch
 
 from rcnn.boxes import clip, covered_fraction
-from rcnn.data.records import Record
-from rcnn.evaluation.voc import Objects, Results, judge
-from rcnn.model.detector import Detector
+from rcnn.data.records import Dataset, Record
 from rcnn.model.encoder import Encoder
 from rcnn.model.refinement import RefineEdges
-from rcnn.model.stages import MARGIN_LOG_ODDS, Calibrate, Encode
-from rcnn.pipeline.assessment import _calibrated, _detect
-from rcnn.pipeline.earlier import shortened, with_new_head
+from rcnn.model.stages import MARGIN_LOG_ODDS
+from rcnn.pipeline.assessment import calibrated, fit_calibration, raw_detections
+from rcnn.pipeline.encoding import backbone_for
 from rcnn.pipeline.fitting import Fitted, fit_parts
-from rcnn.pipeline.folds import Fold, data_of, join
+from rcnn.pipeline.folds import Fold, data_of, join, without_validation
 from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.settings import Method
+from rcnn.pipeline.start import EarlierRun, Start, shortened
 from rcnn.pipeline.views import Views
 from rcnn.regions import Regions
 from rcnn.review.suspects import Opinion
-from rcnn.solvers.calibration import fit_sigmoids
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +35,20 @@ FOLDS = 3
 _SHARE_OF_STEPS = 0.4
 
 
-def _learner(method: Method, detector: Detector) -> tuple[Method, Encoder]:
-    """Return the method and the encoder with which a fold starts."""
+def _learner(method: Method, run: EarlierRun, job: Job) -> tuple[Method, Encoder]:
+    """Return the method and the encoder with which a fold starts. The encoder gives the maps that the run cached."""
+    method, encoder = without_validation(method), deepcopy(run.detector.encoder)
     method = replace(method, proposer_training=shortened(method.proposer_training, _SHARE_OF_STEPS))
     if method.regions == "shared" and method.finetune.steps and not method.finetune.train_trunk:
-        head_training = shortened(method.finetune, _SHARE_OF_STEPS)
-        return replace(method, finetune=head_training), with_new_head(detector.encoder, method)
+        untrained = backbone_for(method)
+        encoder.backbone.neck, encoder.backbone.head = untrained.neck, untrained.head
+        return replace(method, finetune=shortened(method.finetune, _SHARE_OF_STEPS)), encoder.to(job.device)
     # A new network would have to encode every region again, so the folds share the run's and fit their own SVMs.
-    encoder = deepcopy(detector.encoder)
-    encoder.backbone.head_is_pretrained = True
-    layer = next(part.layer for part in detector.modules() if isinstance(part, Encode))
-    svm, untrained = replace(method.svm, layer=layer), replace(method.finetune, steps=0, val_batches=0)
-    return replace(method, classifier="svm", svm=svm, finetune=untrained), encoder
+    encoder.backbone.head_is_pretrained = run.has_head
+    svm = replace(method.svm, layer=method.svm.layer if method.classifier == "svm" else "fc7")
+    return replace(method, classifier="svm", svm=svm, finetune=replace(method.finetune, steps=0)), encoder.to(
+        job.device
+    )
 
 
 @torch.no_grad()
@@ -66,32 +66,22 @@ def _confidences(fitted: Fitted, views: Views, record: Record) -> np.ndarray:
     return (MARGIN_LOG_ODDS * scores).sigmoid().numpy()
 
 
-def _as_probabilities(results: Results, records: Sequence[Record], class_count: int) -> Results:
-    objects, stage = Objects.of(records), Calibrate(class_count)
-    counts = np.bincount(objects.labels[~objects.ignored], minlength=class_count)
-    stage.slopes[:], stage.offsets[:] = map(
-        torch.from_numpy, fit_sigmoids(judge(results, objects, class_count), counts)
-    )
-    return _calibrated(results, stage)
-
-
 def second_opinions(
-    job: Job, method: Method, parts: OwnParts, detector: Detector, views: Views, folds: Sequence[Fold]
+    job: Job, method: Method, parts: OwnParts, run: EarlierRun, dataset: Dataset, folds: Sequence[Fold]
 ) -> dict[Record, Opinion]:
-    """Return an opinion on each image that the folds hold. `detector` is the run's own."""
-    classes, found, confidences = views.dataset.classes, [], {}
-    refinement = [stage for stage in detector.stages if isinstance(stage, RefineEdges)]
-    views = views._replace(tiling=replace(views.tiling, large_side=None))  # a labelled image is not a mosaic
+    """Return an opinion on each image that the folds hold."""
+    views, found, confidences = run.views(method, dataset), [], {}
+    refinement = [stage for stage in run.detector.stages if isinstance(stage, RefineEdges)]
     for number, fold in enumerate(folds, start=1):
         log.info("Fold %d of %d: learning without %d images, to judge them.", number, len(folds), len(fold.held))
-        own_method, encoder = _learner(method, detector)
-        fitted = fit_parts(job, own_method, data_of(fold, views), encoder, parts)
-        judge_of_fold = Detector(encoder, fitted.proposer, [*fitted.stages, *refinement], classes, tiling=views.tiling)
-        found += _detect(fitted.store, views, [judge_of_fold.to(job.device)], fold.held, f"fold {number}")
+        own_method, encoder = _learner(method, run, job)
+        fitted = fit_parts(job, own_method, data_of(fold, views), encoder, parts, Start())
+        found += raw_detections(fitted, views, [[*fitted.stages, *refinement]], fold.held, f"fold {number}")
         confidences |= {record: _confidences(fitted, views, record) for record in fold.held}
 
     records = list(confidences)
-    results = _as_probabilities(join(records, folds, found), records, len(classes))
+    raw = join(records, folds, found)
+    results = calibrated(raw, fit_calibration(raw, records, len(dataset.classes), method.thresholds)[0])
     results = results.select(np.lexsort((-results.scores, results.images)))
     starts = results.images.searchsorted(np.arange(len(records) + 1))
     opinions = {}

@@ -2,7 +2,9 @@
 
 Each label is first paired with the detection of its object, if there is one. A label may then repeat another, differ
 from its detection in class or place, or have nothing to show for it. A detection with no label is a missing object.
-Every kind of suspicion runs from 0 to 1, so that all can stand in one list.
+
+The *evidence* for each fault is a weighted sum that stands for log-odds, so that all kinds can be in one list. The
+weights are rounded from logistic regressions that told planted faults from the other labels of the aquarium data.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import expit, logit
 from torchvision.ops import box_iou, nms
 
 from rcnn.boxes import covered_fraction
@@ -20,13 +23,9 @@ from rcnn.data.shapes import Box
 Kind = Literal["missing object", "wrong class", "badly placed", "box on nothing", "repeated box"]
 
 _LEAST_PROBABILITY, _SAME_OBJECT_IOU = 0.02, 0.6
-_LEAST_PAIRED_IOU = 0.25
+_LEAST_PAIRED_IOU, _TOUCHING_IOU, _WELL_PLACED_IOU = 0.25, 0.1, 0.7
+_LEAST_CONFIDENCE = 1e-5
 _LEAST_SUSPICION = 0.1
-# Each of these is where a suspicion starts, and where it is complete.
-_MISPLACED_IOU = 0.75, 0.5
-_REPEATED_IOU = 0.65, 0.85
-_UNLABELLED_IOU = 0.5, 0.2
-_NOTHING_LOG_CONFIDENCE = -1, -4
 
 
 class Opinion(NamedTuple):
@@ -62,8 +61,25 @@ class Suspect(NamedTuple):
         return subject
 
 
-def _ramp(value: float, start: float, end: float) -> float:
-    return float(np.clip((value - start) / (end - start), 0, 1))
+def _log_odds(probability: float) -> float:
+    return float(logit(np.clip(probability, 0.01, 0.99)))
+
+
+def _signs(record: Record, opinion: Opinion) -> np.ndarray:
+    """Return three logs for each label: the confidence in any object, its own class's share of that, and its size."""
+    in_any = opinion.confidences.sum(axis=1) + _LEAST_CONFIDENCE
+    share = opinion.confidences[np.arange(len(in_any)), record.labels] / in_any + _LEAST_CONFIDENCE
+    size = np.sqrt((record.boxes[:, 2:] - record.boxes[:, :2]).prod(axis=1)) / max(record.size)
+    return np.log(np.column_stack([in_any, share, size]))
+
+
+def _usual_signs(opinions: Mapping[Record, Opinion], class_count: int) -> np.ndarray:
+    """Return the signs of each class's better labels, since failing on a class that was not learned is no surprise."""
+    signs = np.concatenate([_signs(record, opinion) for record, opinion in opinions.items()])
+    labels, usual = np.concatenate([record.labels for record in opinions]), np.zeros((class_count, 3))
+    for label in np.unique(labels):
+        usual[label] = np.percentile(signs[labels == label], 75, axis=0)
+    return usual
 
 
 def _ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -73,19 +89,23 @@ def _ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 class _Comparison:
     """This compares one image's labels with its detections, of which only the best on each object is kept."""
 
-    def __init__(self, record: Record, opinion: Opinion, classes: Sequence[str]) -> None:
+    def __init__(self, record: Record, opinion: Opinion, classes: Sequence[str], usual_signs: np.ndarray) -> None:
         self.record, self.confidences, self.classes = record, opinion.confidences, classes
+        self.signs = _signs(record, opinion) - usual_signs[record.labels]
         likely = (opinion.probabilities >= _LEAST_PROBABILITY).nonzero()[0]
         boxes, probabilities = (torch.from_numpy(own[likely]) for own in (opinion.boxes, opinion.probabilities))
         best = likely[nms(boxes, probabilities, _SAME_OBJECT_IOU).numpy()]
         self.boxes, self.labels, self.probabilities = (own[best] for own in opinion[:3])
         self.ious, self.among_labels = _ious(self.boxes, record.boxes), _ious(record.boxes, record.boxes)
         self.partners = self._pair_up()
+        self.found = np.zeros(len(record.labels))
+        self.found[list(self.partners)] = self.probabilities[list(self.partners.values())]
 
     def _pair_up(self) -> dict[int, int]:
         """Give labels their detections, one each. The pairs that are surest and overlap most come first."""
         detections, rows = (self.ious >= _LEAST_PAIRED_IOU).nonzero()
         merits = self.ious[detections, rows] * np.sqrt(self.probabilities[detections])
+        merits[self.labels[detections] != self.record.labels[rows]] *= 0.7
         partners: dict[int, int] = {}
         for pair in np.argsort(-merits, kind="stable"):
             if rows[pair] not in partners and detections[pair] not in partners.values():
@@ -97,47 +117,54 @@ class _Comparison:
         return Label(self.classes[label], (x1, y1, x2, y2))
 
     def _doubts(self, row: int) -> Iterator[tuple[float, Kind, Label | None]]:
-        """Yield each thing that may be wrong with a label, with its suspicion and its suggestion."""
-        box, label, confidences = self.record.boxes[row], self.record.labels[row], self.confidences[row]
-        partner = self.partners.get(row)
-        found = 0 if partner is None else self.probabilities[partner]
+        """Yield each thing that may be wrong with a label, with its evidence and its suggestion."""
+        box, label, partner = self.record.boxes[row], self.record.labels[row], self.partners.get(row)
+        (confidence, share, size), found = self.signs[row], _log_odds(self.found[row])
+
+        # A small object is easily overlooked, and the detector sees at least a part of a large one.
+        nearby = _log_odds(self.probabilities[self.ious[:, row] > _TOUCHING_IOU].max(initial=0))
+        yield -confidence - 0.8 * nearby + 1.2 * np.clip(size, -1.5, 0.5) - 4.7, "box on nothing", None
+
+        if (likeliest := self.confidences[row].argmax()) != label:
+            is_seconded = partner is not None and self.labels[partner] == likeliest
+            evidence = -0.8 * share + 0.7 * confidence + (0.3 * found + 1.5 if is_seconded else 0) - 4
+            yield evidence, "wrong class", self._label(likeliest, box)
+
+        if partner is not None and (iou := self.ious[partner, row]) < _WELL_PLACED_IOU:
+            elsewhere = (self.found.sum() - self.found[row] + 0.5) / len(self.found)  # low in a difficult image
+            evidence = found - 8 * max(iou - 0.55, 0) - 2 * max(confidence, -2) + 2 * elsewhere - 3
+            yield evidence, "badly placed", self._label(label, self.boxes[partner])
 
         # Of two labels on one object, the one that stays is the one with the detection, or else the first.
-        for other in (self.among_labels[row] > _REPEATED_IOU[0]).nonzero()[0]:
-            if (other not in self.partners, other) < (partner is None, row):
-                yield _ramp(self.among_labels[row, other], *_REPEATED_IOU) * (1 - found), "repeated box", None
-
-        emptiness = _ramp(np.log10(max(confidences.sum(), 1e-9)), *_NOTHING_LOG_CONFIDENCE)
-        yield emptiness * (1 - found), "box on nothing", None
-
-        if partner is not None:
-            its_label, its_box, iou = self.labels[partner], self.boxes[partner], self.ious[partner, row]
-            share = confidences[label] / max(confidences.sum(), 1e-9)
-            if its_label != label:
-                yield np.sqrt(found) * (1 - share), "wrong class", self._label(its_label, box)
-            else:
-                yield found * _ramp(iou, *_MISPLACED_IOU), "badly placed", self._label(label, its_box)
+        for other in (self.among_labels[row] > _SAME_OBJECT_IOU).nonzero()[0]:
+            if not self.record.ignored[other] and (-self.found[other], other) < (-self.found[row], row):
+                yield 25 * (self.among_labels[row, other] - 0.7) - 4 * self.found[row], "repeated box", None
 
     def _unlabelled(self) -> Iterator[Suspect]:
-        record = self.record
-        inside = covered_fraction(torch.from_numpy(self.boxes), torch.from_numpy(record.boxes[record.crowd])).numpy()
-        overlaps = np.hstack([self.ious, inside]).max(axis=1, initial=0)
-        for detection in set(range(len(self.boxes))) - set(self.partners.values()):
-            score = self.probabilities[detection] * _ramp(overlaps[detection], *_UNLABELLED_IOU)
-            suggestion = self._label(self.labels[detection], self.boxes[detection])
-            yield Suspect(float(score), "missing object", record, None, None, suggestion)
+        """A detection inside a label may be a part of it. Where many have no label, the detector may be confused."""
+        record, rows = self.record, sorted(set(range(len(self.boxes))) - set(self.partners.values()))
+        inside = covered_fraction(torch.from_numpy(self.boxes), torch.from_numpy(record.boxes)).numpy()
+        weights = self.probabilities**2
+        for row in rows:
+            is_labelled = self.ious[row].max(initial=0) >= 0.5 or inside[row, record.crowd].max(initial=0) >= 0.5
+            if not is_labelled:
+                others = np.log1p(weights[rows].sum() - weights[row])
+                evidence = 1.7 * _log_odds(self.probabilities[row]) - inside[row].max(initial=0) - others - 1.5
+                suggestion = self._label(self.labels[row], self.boxes[row])
+                yield Suspect(float(expit(evidence)), "missing object", record, None, None, suggestion)
 
     def suspects(self) -> Iterator[Suspect]:
         """A label is a suspect once at most. Difficult objects and crowds never are."""
         yield from self._unlabelled()
         for row in (~self.record.ignored).nonzero()[0].tolist():
-            score, kind, suggestion = max(self._doubts(row), key=lambda doubt: doubt[0])
+            evidence, kind, suggestion = max(self._doubts(row), key=lambda doubt: doubt[0])
             label = self._label(self.record.labels[row], self.record.boxes[row])
-            yield Suspect(float(score), kind, self.record, row, label, suggestion)
+            yield Suspect(float(expit(evidence)), kind, self.record, row, label, suggestion)
 
 
 def find_suspects(opinions: Mapping[Record, Opinion], classes: Sequence[str]) -> list[Suspect]:
     """Return the suspects of all the images, the most suspect first."""
-    comparisons = (_Comparison(record, opinion, classes) for record, opinion in opinions.items())
+    usual = _usual_signs(opinions, len(classes))
+    comparisons = (_Comparison(record, opinion, classes, usual) for record, opinion in opinions.items())
     suspects = [suspect for own in comparisons for suspect in own.suspects() if suspect.score >= _LEAST_SUSPICION]
     return sorted(suspects, key=lambda suspect: -suspect.score)

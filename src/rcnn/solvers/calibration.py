@@ -1,15 +1,34 @@
 """Turning scores into probabilities, and choosing the probability from which each class is displayed."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 import numpy as np
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 from rcnn.evaluation.voc import Curve, Judged
+from rcnn.ranges import Overlap
 
 _MIN_SLOPE = 0.05
 _MIN_OBJECTS = 10
 _SHARED_WEIGHT = 10  # makes the terms that all classes share 100 times cheaper than a class's own
 _MAX_DETECTIONS_PER_OBJECT = 20
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    aim: Literal["f1", "recall", "precision", "counts"] = "f1"
+    """A class's threshold gives the best F1, a stated `recall` or `precision`, or `counts` that are right in total."""
+    level: Overlap = 0.9
+    """This is the recall or the precision that the thresholds aim for."""
+
+    def __str__(self) -> str:
+        fixed = {"f1": "the best F1", "counts": "counts that are right in total"}
+        return fixed.get(self.aim, f"a {self.aim} of {self.level:.0%}")
+
+
+BEST_F1 = Thresholds()
 
 
 def fit_sigmoids(judged: Judged, object_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,20 +53,33 @@ def fit_sigmoids(judged: Judged, object_counts: np.ndarray) -> tuple[np.ndarray,
     return slopes, offsets - slopes * centre
 
 
-def _best_threshold(probabilities: np.ndarray, correct: np.ndarray, object_count: int) -> float:
+def _threshold(probabilities: np.ndarray, correct: np.ndarray, object_count: int, wanted: Thresholds) -> float:
+    """Choose the last detection to show, and return a probability between its own and the next one's.
+
+    Where a stated recall or precision cannot be reached, the threshold comes as near to it as it can.
+    """
     order = np.argsort(-probabilities, kind="stable")
     curve = Curve.of(correct[order], object_count)
-    best = np.argmax(curve.precision * curve.recall / (curve.precision + curve.recall).clip(min=1e-12))
-    return float(np.append(probabilities[order], 0)[best : best + 2].mean())
+    precision, recall = curve.precision, curve.recall
+    choices: dict[str, int | np.intp] = {
+        "f1": np.argmax(precision * recall / (precision + recall).clip(min=1e-12)),
+        "recall": np.argmax(recall >= min(wanted.level, recall.max())),
+        "precision": np.argmax(np.where(precision >= min(wanted.level, precision.max()), recall, -1)),
+        "counts": min(object_count, len(order)) - 1,
+    }
+    last = choices[wanted.aim]
+    return float(np.append(probabilities[order], 0)[last : last + 2].mean())
 
 
-def choose_thresholds(judged: Judged, probabilities: np.ndarray, object_counts: np.ndarray) -> np.ndarray:
-    """Return the threshold with the best F1 for each class. Classes with few objects take that of all classes."""
+def choose_thresholds(
+    judged: Judged, probabilities: np.ndarray, object_counts: np.ndarray, wanted: Thresholds = BEST_F1
+) -> np.ndarray:
+    """Return each class's threshold. Classes with few objects take that of all classes."""
     enough = object_counts.sum() >= _MIN_OBJECTS and judged.correct.any()
-    pooled = _best_threshold(probabilities, judged.correct, object_counts.sum()) if enough else 0.5
+    pooled = _threshold(probabilities, judged.correct, object_counts.sum(), wanted) if enough else 0.5
     thresholds = np.full(len(object_counts), pooled)
     for label in (object_counts >= _MIN_OBJECTS).nonzero()[0]:
-        members = judged.results.labels == label
-        if judged.correct[members].any():
-            thresholds[label] = _best_threshold(probabilities[members], judged.correct[members], object_counts[label])
+        own = judged.results.labels == label
+        if judged.correct[own].any():
+            thresholds[label] = _threshold(probabilities[own], judged.correct[own], object_counts[label], wanted)
     return thresholds
