@@ -38,7 +38,8 @@ def meet(backend: str, rank: int, rank_count: int, local_rank: int, local_count:
             dist.init_process_group(backend, rank=rank, world_size=rank_count, timeout=timeout)
             atexit.register(dist.destroy_process_group)
         # Gloo keeps pickled objects off the GPUs. A group is as patient in connecting as later, so a trial comes first.
-        dist.barrier(dist.new_group(backend="gloo", timeout=timeout))
+        trial: Any = dist.new_group(backend="gloo", timeout=timeout)
+        dist.barrier(trial)
         group = dist.new_group(backend="gloo", timeout=PATIENCE)
     except RuntimeError as error:
         raise RcnnError(_why_not_met(error, rank, rank_count, timeout)) from error
