@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import spy
 import torch
 from helpers import QUICK, TINY, cached, metrics, rcnn, train
 from PIL import Image
@@ -93,6 +94,21 @@ def test_a_changed_mask_trains_the_head_again_and_nothing_else(run_dir, shapes, 
     for path in tmp_path.glob(f"data/Segmentation*/{stem}.png"):
         Image.fromarray(np.roll(Image.open(path), 1, axis=1)).save(path)
     assert new_entries("second") == ["weights"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [[*HEAD, "mask_training.steps=6", "tiles=192"], ["masks=regions", "segments.count=20"]],
+    ids=["head", "regions"],
+)
+def test_two_ranks_report_the_figures_of_the_detector_that_they_store(overrides, tmp_path, cache_dir):
+    small = ["finetune.steps=0", "data.train_images=8", "data.test_images=3", "report.pictures=0", "run_dir=run"]
+    codes, errors = spy.run(["train", *TINY, *small, *overrides, "trainer=ddp"], spy.tasks(2), [])
+    assert not any(codes), errors
+    assert rcnn("evaluate", "run", "--data", cache_dir / "data/shapes-21-9", "--json", "scores.json") == 0
+    figures, again = metrics(tmp_path / "run"), json.loads((tmp_path / "scores.json").read_text())
+    for name in ("masked_images", "miou", "mask_coco"):
+        assert again[name] == pytest.approx(figures[name], abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["head", "regions"])

@@ -16,16 +16,14 @@ from rcnn.cache.segments import SegmentFeatures, cached_segments, segment_boxes
 from rcnn.cache.sources import Sources
 from rcnn.data.records import Dataset, Record
 from rcnn.errors import RcnnError
-from rcnn.evaluation.scores import score
 from rcnn.evaluation.segmentation import is_segmented, object_patches
-from rcnn.evaluation.voc import Results
 from rcnn.finetune.mask_batches import learned_masks
 from rcnn.masks import MaskedDetections, as_detections, patch_of
 from rcnn.model.detector import Detector
 from rcnn.model.packing import unpack
 from rcnn.model.segments import EncodeSegments, PickSegments, crops_of
 from rcnn.model.stages import Score
-from rcnn.pipeline.assessment import Outcome
+from rcnn.pipeline.assessment import Outcome, results_on_first
 from rcnn.pipeline.encoding import build_encoder
 from rcnn.pipeline.finetuning import finetune, region_classifier
 from rcnn.pipeline.job import Job, OwnParts
@@ -74,7 +72,8 @@ def train_segmenter(job: Job, method: Method, dataset: Dataset, parts: OwnParts)
 
     with job.timed("evaluation"):
         outcomes = {role: _outcome(detect, dataset, role, method.evaluation.metric) for role in ("val", "test")}
-        threshold = threshold_for_count(outcomes["val"].results.scores, int(dataset.object_counts("val").sum()))
+        object_count = int(dataset.object_counts("val").sum())
+        threshold = ranks.on_first(lambda: threshold_for_count(outcomes["val"].results.scores, object_count))
         pick.paste_threshold.fill_(threshold)
         mask_scores = score_splits(detect, threshold, dataset)
     stages = [EncodeSegments(settings.features, layer), scoring.result, pick]
@@ -149,8 +148,8 @@ def _fit(job: Job, settings: SegmentSettings, store: SegmentFeatures, search: Se
 def _outcome(detect: Callable[[Record], MaskedDetections], dataset: Dataset, role: str, metric: str) -> Outcome:
     records = dataset.splits[role]
     mine = track(ranks.share(records), f"Scoring segments in {role}", show=ranks.is_first())
-    results = Results.of(ranks.reunite([as_arrays(cast(Detections, detect(record))) for record in mine]))
-    return Outcome(results, score(results, records, dataset.classes, metric))
+    results = results_on_first([as_arrays(cast(Detections, detect(record))) for record in mine])
+    return Outcome.of(results, records, dataset.classes, metric)
 
 
 def threshold_for_count(scores: np.ndarray, object_count: int) -> float:
