@@ -96,7 +96,8 @@ def rank_unlabelled(subject: Subject, images: Path, out: Path, json: Path | None
     candidates = rank_images(detector, new) if new else []
     rows = [[str(path), round(score, 3)] for path, score in candidates]
     with outputs.writing(table), csv_rows(table) as write_row:
-        for row in [["path", "score"], *rows]:
+        write_row(["path", "score"])
+        for row in rows:
             write_row(row)
     if json:
         with outputs.writing(json):

@@ -64,6 +64,8 @@ def cross_validate(job: Job, method: Method, dataset: Dataset, parts: OwnParts, 
     )
     detector.min_scores[:] = thresholds
     detector.to(job.device).requires_grad_(False)
-    outcomes = [dict.fromkeys(("val", "test"), own) for own in (outcome, unrefined)]
+    refined, plain = [dict.fromkeys(("val", "test"), own) for own in (outcome, unrefined)]
     training = views.dataset.splits["train"]
-    return Run(detector, job.folder, dataset, proposals, *outcomes, recalls, fitted.mining, job.seconds, {}, training)
+    return Run(
+        detector, job.folder, dataset, proposals, refined, plain, recalls, fitted.mining, job.seconds, {}, training
+    )

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from rcnn.data.images import load_image, resize
 from rcnn.data.records import Dataset, Record
 from rcnn.evaluation.counts import Counts
+from rcnn.evaluation.voc import Objects, Results
 from rcnn.reports.drawing import caption, jpeg_url
 
 HEADER = ("class", "objects", "precision", "recall", "F1", "count error", "count bias")
@@ -31,10 +32,11 @@ def with_mistakes(counts: Counts, image: int, record: Record, classes: Sequence[
     canvas, found, truth = ImageDraw.Draw(picture), counts.judged.results, counts.truth
     for box in found.boxes[(found.images == image) & counts.judged.correct] * scale:
         canvas.rectangle(box.tolist(), outline=_RIGHT)
-    for word, colour, rows, is_shown in [
+    kinds: list[tuple[str, tuple[int, ...], Objects | Results, np.ndarray]] = [
         ("missed", _MISSED, truth, counts.is_missed & (truth.images == image)),
         ("wrong", _WRONG, found, ~counts.judged.correct & (found.images == image)),
-    ]:
+    ]
+    for word, colour, rows, is_shown in kinds:
         for box, label in zip((rows.boxes[is_shown] * scale).tolist(), rows.labels[is_shown], strict=True):
             canvas.rectangle(box, outline=colour, width=2)
             if counts.mistakes[image].sum() <= _MOST_CAPTIONS:  # more would hide the image
@@ -54,8 +56,7 @@ def _worst_images(counts: Counts, dataset: Dataset) -> list[tuple[str, str]]:
 def answers(counts: Counts, dataset: Dataset) -> dict[str, Any]:
     """Return what the page shows. The confusion matrix leaves out the classes that have nothing in it."""
     names, matrix = np.array([*dataset.classes, "background"]), counts.confusion
-    is_used = matrix.any(axis=0) | matrix.any(axis=1)
-    is_used[-1] = True
+    is_used = np.append((matrix + matrix.T)[:-1].any(axis=1), values=True)  # the background always is
     return {
         "overall": counts.figures(),
         "intervals": counts.intervals,

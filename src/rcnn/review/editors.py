@@ -161,7 +161,8 @@ class CocoEditor(JsonEditor):
     def add(self, entry: Entry, name: str, box: Box, size: Size) -> None:
         self.last_id += 1
         id = str(self.last_id) if isinstance(self.example.get("id"), str) else self.last_id
-        place = {"id": id, "image_id": entry.id, "category_id": self._category(name), "bbox": [], "area": 0}
+        place: dict[str, Any] = {"id": id, "image_id": entry.id, "category_id": self._category(name)}
+        place |= {"bbox": [], "area": 0}
         place |= {"segmentation": [], "iscrowd": 0} if "segmentation" in self.example else {"iscrowd": 0}
         self.move(place, box, size)
         self.document["annotations"].append(place)
@@ -189,8 +190,8 @@ class LabelMeEditor(JsonEditor):
         self.document["shapes"] = _without(self.document["shapes"], place)
 
     def add(self, entry: Entry, name: str, box: Box, size: Size) -> None:
-        shape = {"label": name, "points": [box[:2], box[2:]], "group_id": None, "shape_type": "rectangle", "flags": {}}
-        self.document["shapes"].append(shape)
+        shape = {"label": name, "points": [box[:2], box[2:]], "group_id": None, "shape_type": "rectangle"}
+        self.document["shapes"].append({**shape, "flags": {}})
 
 
 class XmlEditor(Editor):

@@ -70,7 +70,8 @@ def second_opinions(
     job: Job, method: Method, parts: OwnParts, run: EarlierRun, dataset: Dataset, folds: Sequence[Fold]
 ) -> dict[Record, Opinion]:
     """Return an opinion on each image that the folds hold."""
-    views, found, confidences = run.views(method, dataset), [], {}
+    views, found = run.views(method, dataset), []
+    confidences: dict[Record, np.ndarray] = {}
     refinement = [stage for stage in run.detector.stages if isinstance(stage, RefineEdges)]
     for number, fold in enumerate(folds, start=1):
         log.info("Fold %d of %d: learning without %d images, to judge them.", number, len(folds), len(fold.held))

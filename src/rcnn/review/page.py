@@ -69,7 +69,8 @@ def as_json(suspect: Suspect, split: str, label_files: LabelFiles) -> dict[str, 
 def render_page(
     run: Path, questions: Mapping[Suspect, Question], splits: Mapping[Record, str], label_files: LabelFiles
 ) -> str:
-    suspects, crops = list(questions), {}
+    suspects = list(questions)
+    crops: dict[Suspect, Crop] = {}
     for record in dict.fromkeys(suspect.record for suspect in suspects):
         image = load_image(record.file)
         crops |= {suspect: crop_around(suspect, image) for suspect in suspects if suspect.record is record}
