@@ -53,6 +53,20 @@ def _is_transpose(node: Any) -> bool | None:
     return True if node.op_type == "Transpose" else None  # None leaves the choice to the library
 
 
+def _count_axes_from_the_start(graph: Any) -> None:
+    """ONNX Runtime before 1.32 overlooks a negative axis when it reduces an empty tensor, as of no detections."""
+    from onnx_ir import node as new_node
+    from onnx_ir.convenience import get_const_tensor
+
+    for node in graph:
+        if node.op_type.startswith("Reduce") and len(node.inputs) > 1 and node.inputs[1] is not None:
+            shape, axes = node.inputs[0].shape, get_const_tensor(node.inputs[1])
+            if shape and axes is not None:
+                constant = new_node("Constant", [], {"value_ints": (axes.numpy().ravel() % len(shape)).tolist()})
+                graph.insert_before(node, constant)
+                node.replace_input_with(1, constant.outputs[0])
+
+
 def trace(module: nn.Module, *inputs: Input) -> onnx.ModelProto:
     """Return the graph of what a module does with these inputs."""
     from onnxscript import optimizer
@@ -66,6 +80,7 @@ def trace(module: nn.Module, *inputs: Input) -> onnx.ModelProto:
         assert exported is not None
         # The quantiser must find weights, and not transposes of them. All other tidying is left to the runtime.
         optimizer.fold_constants(exported.model, onnx_shape_inference=True, should_fold=_is_transpose)
+        _count_axes_from_the_start(exported.model.graph)
         optimizer.remove_unused_nodes(exported.model)
     model = exported.model_proto
     for message in _messages(model):
