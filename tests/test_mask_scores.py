@@ -92,3 +92,10 @@ def test_images_with_boxes_alone_put_the_threshold_between_wrong_and_right_detec
     image = replace(record(boxes[:2], size=(SIDE, SIDE)), masks=(None, None))
     found = masked(boxes, [0, 0, 0], [0.9, 0.82, 0.58], torch.ones(3, 4, 4))
     assert best_threshold(counts_by_threshold(image, found, 1)) == 0.7
+
+
+def test_a_speck_of_a_class_that_the_images_lack_does_not_raise_the_threshold():
+    boxes = np.array([[10, 10, 190, 190], [200, 200, 280, 280], [300, 300, 303, 303]])
+    image = replace(record(boxes[:2], size=(SIDE, SIDE)), masks=(None, None))
+    found = masked(boxes, [0, 0, 1], [0.95, 0.32, 0.52], torch.ones(3, 4, 4))
+    assert best_threshold(counts_by_threshold(image, found, 2)) <= 0.3

@@ -53,5 +53,7 @@ def counts_by_threshold(record: Record, found: MaskedDetections, class_count: in
 
 def best_threshold(counts: np.ndarray) -> float:
     """Return the threshold with the best mIoU. Each is averaged with its neighbours, as one object can make a peak."""
-    mious = np.pad(list(map(mean_iou, counts)), len(_SMOOTHING) // 2, mode="edge")
+    # A class that these images lack would add an IoU of 0 for one wrong pixel, and so drive the threshold up.
+    is_found = counts[0, 0] > 0
+    mious = np.pad(list(map(mean_iou, counts[:, :, is_found])), len(_SMOOTHING) // 2, mode="edge")
     return THRESHOLDS[np.convolve(mious, _SMOOTHING, mode="valid").argmax()]
