@@ -146,7 +146,8 @@ def by_image(annotations):
 @needs_browser
 def test_planted_faults_are_found_accepted_in_the_browser_and_mended(learned_run, blocks, cache_dir, page, tmp_path):
     config = shutil.copytree(learned_run, tmp_path / "run") / "config.yaml"
-    config.write_text(config.read_text().replace("steps: 40\n", "steps: 200\n"))  # a fold gets only a part of these
+    # A fold gets only a part of these steps, and needs enough to tell the grey blocks from the objects.
+    config.write_text(config.read_text().replace("steps: 40\n", "steps: 300\n").replace("steps: 150\n", "steps: 400\n"))
     labels = shutil.copytree(blocks, tmp_path / "data") / "train/_annotations.coco.json"
     right, planted = plant_faults(labels)
     spoiled, review = labels.read_bytes(), ["review", "run", "--data", "data"]
@@ -154,8 +155,7 @@ def test_planted_faults_are_found_accepted_in_the_browser_and_mended(learned_run
     suspects = json.loads(Path("suspects.json").read_text())
     found = [(Path(own["path"]).name, own["kind"]) for own in suspects]
     places = sorted(map(found.index, planted.items()))
-    # So small a detector takes some grey blocks for objects, and the missing block is listed among those.
-    assert places[3] < 10 and places[4] < 25 and suspects[0]["label_file"].endswith("_annotations.coco.json")
+    assert places[-1] < 10 and suspects[0]["label_file"].endswith("_annotations.coco.json")
 
     page.goto((tmp_path / "out/review.html").as_uri())
     for place in range(places[-1] + 1):
