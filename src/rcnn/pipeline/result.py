@@ -1,11 +1,12 @@
 """A finished run, and the files that hold its results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rcnn import ranks
 from rcnn.cache.sources import Proposals
 from rcnn.data.records import Dataset, Record
 from rcnn.data.views import write_views
@@ -37,6 +38,13 @@ class Run:
     """These are the scores of the detector's masks, on each of the two splits that has true ones."""
     views: Sequence[Record] = ()
     """The networks learned from these: the training images, or their tiles or augmented views."""
+    count_figures: dict[str, dict[str, Any]] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Only the first rank has the detections to count, so it tells the others."""
+        labelled = [split for split, outcome in self.outcomes.items() if outcome.scores.map is not None]
+        classes = self.dataset.classes
+        self.count_figures.update(ranks.on_first(lambda: {own: self.counts[own].as_json(classes) for own in labelled}))
 
     @cached_property
     def counts(self) -> dict[str, Counts]:
@@ -58,7 +66,7 @@ class Run:
             "map_without_regression": unrefined.map,
             "ap_without_regression": unrefined.ap,
             "proposal_recall": self.proposal_recall.get(split),
-            **(self.counts[split].as_json(self.dataset.classes) if unrefined.map is not None else {}),
+            **self.count_figures.get(split, {}),
             **self._mask_figures(split),
         }
 
