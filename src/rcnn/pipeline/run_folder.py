@@ -25,7 +25,7 @@ _MACHINERY = ("run_dir", "cache_dir", "data.reader.root", "workers", "logger.", 
 _HARDWARE = ("trainer.accelerator", "trainer.distributed", "trainer.devices", "trainer.num_nodes", "trainer.timeout")
 _BOOKKEEPING = (".checkpoint_every", ".val_every", ".val_batches")
 _MAIN_RESULTS = ("detector.safetensors", "backbone.safetensors", "metrics.json")
-_RESULTS = ("report.html", "splits.json", "analysis.json", "results", "pictures", *_MAIN_RESULTS)
+_RESULTS = ("report.html", "splits.json", "views.json", "analysis.json", "results", "pictures", *_MAIN_RESULTS)
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
