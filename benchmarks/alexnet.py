@@ -23,7 +23,7 @@ def main(data: Path, split: str = "minival", images: int = 3) -> None:
     paths = [record.file for record in records_of(data, split)[:images]]
     detectors = {"float32": untrained_paper_detector(2000), "int8": untrained_paper_detector(2000).quantise(paths)}
     textbook = Textbook()
-    counts = {path: min(len(textbook.propose(path)[1]), len(detectors["int8"].prepare(path)[1])) for path in paths}
+    counts = {path: min(len(textbook.propose(path)[1]), len(detectors["int8"].propose(path)[1])) for path in paths}
 
     def detect(detector, path):
         detector.proposer.limit = counts[path]

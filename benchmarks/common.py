@@ -3,8 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from rcnn import Detector
 from rcnn.data.formats import open_data
 from rcnn.data.loading import load_dataset
 from rcnn.data.records import Record
@@ -13,6 +15,14 @@ from rcnn.reports.tables import print_table
 
 def records_of(data: Path, split: str) -> list[Record]:
     return load_dataset(open_data(data), [split]).splits[split]
+
+
+def in_float32(run: Path) -> Detector:
+    """Load a detector that uses neither int8 nor bfloat16."""
+    detector = Detector.load(run)
+    encoder = detector.encoder
+    encoder.encoding, encoder.backbone.trunk = replace(encoder.encoding, precision="float32"), encoder.exact_trunk
+    return detector
 
 
 def timed(work: Callable, *arguments) -> tuple[float, object]:

@@ -1,12 +1,11 @@
 """One image, file to boxes: trained detectors against the textbook pipeline and torchvision's Faster R-CNNs."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torchvision
 import typer
-from common import records_of, side_by_side
+from common import in_float32, records_of, side_by_side
 from textbook import Textbook
 
 from rcnn import Detector
@@ -23,10 +22,7 @@ def main(data: Path, runs: list[Path], split: str = "minival", images: int = 8) 
     rivals = {name: faster_rcnn(name) for name in ("fasterrcnn_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_fpn")}
     ours = {}
     for run in runs:
-        ours[run.name] = Detector.load(run)
-        if ours[run.name].encoder.uses_bfloat16:  # also show what a CPU without bfloat16 would do
-            plain = ours[f"{run.name}, float32"] = Detector.load(run)
-            plain.encoder.encoding = replace(plain.encoder.encoding, precision="float32")
+        ours[run.name], ours[f"{run.name}, float32"] = Detector.load(run), in_float32(run)
     side_by_side(ours | rivals, [warm_up])
     rivals["textbook"] = Textbook()
     seconds = side_by_side(ours | rivals, paths)

@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 import torch
 import typer
-from common import records_of, side_by_side
+from common import in_float32, records_of, side_by_side
 from PIL import Image
 from textbook import Textbook
 
@@ -31,13 +31,6 @@ from rcnn.reports.tables import print_table
 app = typer.Typer()
 Sizes = Annotated[list[int] | None, typer.Option("--size", help="Also run the graph with this longer side.")]
 NEAR = Tolerance(iou=0.8, score=0.1)
-
-
-def in_float32(run: Path) -> Detector:
-    detector = Detector.load(run)
-    encoder = detector.encoder
-    encoder.encoding, encoder.backbone.trunk = replace(encoder.encoding, precision="float32"), encoder.exact_trunk
-    return detector
 
 
 def at_size(graph: Path, size: int) -> OnnxDetector:
