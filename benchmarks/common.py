@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from rcnn import Detector
@@ -20,8 +19,7 @@ def records_of(data: Path, split: str) -> list[Record]:
 def in_float32(run: Path) -> Detector:
     """Load a detector that uses neither int8 nor bfloat16."""
     detector = Detector.load(run)
-    encoder = detector.encoder
-    encoder.encoding, encoder.backbone.trunk = replace(encoder.encoding, precision="float32"), encoder.exact_trunk
+    detector.encoder.use_float32()
     return detector
 
 

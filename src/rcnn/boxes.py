@@ -1,6 +1,7 @@
 """Box geometry. Boxes are float `[N, 4]` tensors of x1, y1, x2, y2: 0-based, with width x2 − x1."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -15,6 +16,11 @@ MAX_LOG_GROWTH = math.log(100)
 def size_of(image: Tensor) -> Size:
     """Return the size of an `[H, W, C]` image or map."""
     return image.shape[1], image.shape[0]
+
+
+def exact(numbers: float | Iterable[float]) -> Tensor:
+    """Return sizes or scales in float64 on the CPU, so that they are rounded the same way on every device."""
+    return torch.tensor(numbers, dtype=torch.float64)
 
 
 def with_whole_image(boxes: Tensor, size: Size) -> Tensor:
@@ -49,6 +55,16 @@ def has_area(boxes: Tensor) -> Tensor:
 def mirror(boxes: Tensor, width: int) -> Tensor:
     x1, y1, x2, y2 = boxes.unbind(-1)
     return torch.stack([width - x2, y1, width - x1, y2], dim=-1)
+
+
+def jitter(boxes: Tensor, spreads: tuple[float, float], limit: float, rng: torch.Generator | None = None) -> Tensor:
+    """Move each side at random, by at most `limit`. Each box draws its own standard deviation from `spreads`.
+
+    Both are shares of the box's width or height.
+    """
+    spread = torch.empty_like(boxes[..., :1]).uniform_(*spreads, generator=rng)
+    shifts = (spread * torch.empty_like(boxes).normal_(generator=rng)).clamp(-limit, limit)
+    return boxes + shifts * (boxes[..., 2:] - boxes[..., :2]).tile(2)
 
 
 def encode(proposals: Tensor, objects: Tensor) -> Tensor:

@@ -149,9 +149,9 @@ def _summarise(dataset: Dataset, others: dict[str, list[Record]], recall_images:
     findings.per_class = classes = _class_rows(dataset, recall_images)
     if classes:
         print_table(["class", *next(iter(classes.values()))], ([name, *row.values()] for name, row in classes.items()))
-        print(
-            f"A size is √(width × height). Recall is at IoU 0.5, with 2,000 proposals, on up to {recall_images} images."
-        )
+        print("A size is √(width × height).")
+        if recall_images:
+            print(f"Recall is that of 2,000 boxes of selective search, at IoU 0.5, on up to {recall_images} images.")
     print_notes(dataset.notes)
 
     for first, second in [*combinations(dataset.splits, 2), *product(dataset.splits, others)]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
+from rcnn.boxes import clip, jitter
 from rcnn.cache.sources import Sources
 from rcnn.data.records import Record
 from rcnn.data.views import mask_in_box
@@ -13,7 +14,7 @@ from rcnn.model.mask_head import MASK_SIDE
 from rcnn.proposals.base import Example
 from rcnn.regions import Regions
 
-_LEAST_JITTER, _MOST_JITTER, _LARGEST_SHIFT = 0.01, 0.1, 0.3
+_JITTER, _LARGEST_SHIFT = (0.01, 0.1), 0.3
 
 
 def learned_masks(record: Record) -> list[int]:
@@ -24,9 +25,9 @@ def learned_masks(record: Record) -> list[int]:
 def jittered_objects(record: Record, count: int, rng: np.random.Generator) -> Regions:
     """Draw objects, and move their sides. Each has its `masks` in the moved box, and `weights` that are 0 on void."""
     rows = np.resize(rng.permutation(learned_masks(record)), count)
-    boxes, spreads = record.boxes[rows], rng.uniform(_LEAST_JITTER, _MOST_JITTER, (count, 1))
-    shifts = (spreads * rng.normal(size=(count, 4))).clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
-    boxes = (boxes + shifts * np.tile(boxes[:, 2:] - boxes[:, :2], 2)).clip(0, record.size * 2).astype(np.float32)
+    generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
+    moved = jitter(torch.from_numpy(record.boxes[rows]), _JITTER, _LARGEST_SHIFT, generator)
+    boxes = clip(moved, record.size).numpy()
 
     patches = {row: mask.patch() for row in set(rows) if (mask := record.masks[row])}
     masks = np.stack([mask_in_box(record, patches[row], box, MASK_SIDE) for row, box in zip(rows, boxes, strict=True)])

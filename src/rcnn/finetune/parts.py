@@ -45,6 +45,11 @@ class PartLearner(Learner):
             return {"loss": self.part.loss(batch)}, len(batch)
 
 
+def draws_for(object_count: int) -> int:
+    """Return how often an image is drawn in an epoch: more often if it has more objects, and never if it has none."""
+    return round(object_count**0.5)
+
+
 @lru_cache(4)
 def _order(weights: tuple[int, ...], seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(np.arange(len(weights)).repeat(weights))

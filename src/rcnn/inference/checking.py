@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,16 +50,13 @@ def check_export(detector: Detector, path: Path, images: Sequence[np.ndarray], *
     """
     reference, by_pass, whole = deepcopy(detector), OnnxDetector(path), open_session(parse(path.read_bytes()))
     reference.tiling = by_pass.tiling = graph_tiling(detector)
-    encoder = reference.encoder
-    encoder.encoding = replace(encoder.encoding, precision="float32")
-    if not int8 and encoder.exact_trunk is not None:
-        encoder.backbone.trunk = encoder.exact_trunk
+    reference.encoder.use_float32(keep_int8=int8)
 
     with_torch, with_itself = np.zeros(2, int), np.zeros(2, int)
     for image in images:
         proposals = _proposals(detector, image) if by_pass.metadata.search else None
         expected, found = (own(image, 0, proposals) for own in (reference, by_pass))
-        with_torch += count_found(expected, found, INT8 if encoder.is_int8 else FLOAT, _BEST)
+        with_torch += count_found(expected, found, INT8 if reference.encoder.is_int8 else FLOAT, _BEST)
 
         inputs = {"image": image} if proposals is None else {"image": image, "proposals": proposals}
         boxes, scores, labels = map(torch.from_numpy, whole.run(["boxes", "scores", "labels"], inputs))

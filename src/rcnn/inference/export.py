@@ -19,7 +19,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from rcnn.boxes import Size, clip, size_of
+from rcnn.boxes import Size, clip, exact, size_of
 from rcnn.errors import RcnnError
 from rcnn.inference.linking import call, from_text, link
 from rcnn.inference.onnx_detector import FORMAT, MIN_SCORES, PLAN, Metadata
@@ -72,14 +72,10 @@ class _CalledTrunk(nn.Module):
         return call("trunk", [images.permute(0, 2, 3, 1)], shape).permute(0, 3, 1, 2)
 
 
-def _size(image: Tensor) -> Tensor:
-    return torch.tensor(size_of(image), dtype=torch.float64)
-
-
 def _trunk_graph(encoder: Encoder, *, int8: bool) -> onnx.ModelProto:
-    trunk, exact = encoder.backbone.trunk, encoder.exact_trunk
-    if exact is not None and not int8:
-        return trace_trunk(exact, encoder.trunk_input())
+    trunk = encoder.backbone.trunk
+    if encoder.exact_trunk is not None and not int8:
+        return trace_trunk(encoder.exact_trunk, encoder.trunk_input())
     assert isinstance(trunk, Int8Trunk), "quantise the detector first"
     return parse(trunk.graph)
 
@@ -147,7 +143,7 @@ def _detect_graph(detector: Detector, fields: dict[str, Tensor]) -> onnx.ModelPr
 def _join_graph(fields: dict[str, Tensor]) -> onnx.ModelProto:
     def join_pass(image: Tensor, plan: Tensor, row: Tensor, *tensors: Tensor) -> list[Tensor]:
         earlier, found = (Regions(**dict(zip(fields, own, strict=True))) for own in _halves(tensors))
-        joined = join(earlier, row, found, _size(image)).best_first()
+        joined = join(earlier, row, found, exact(size_of(image))).best_first()
         # An image's only pass has no seams and no repeats, and is left as it is.
         is_only = torch.tensor(plan.shape[0]) == 1
         result = Regions.cat([found[is_only.expand_as(found.scores)], joined[~is_only.expand_as(joined.scores)]])
@@ -217,11 +213,11 @@ def export(detector: Detector, *, int8: bool) -> onnx.ModelProto:
 
     traced = deepcopy(detector)  # whose encoder is about to be changed
     encoder = traced.encoder
-    encoder.encoding = replace(encoder.encoding, precision="float32")
+    encoder.use_float32()
     encoder.backbone.trunk = _CalledTrunk(encoder)
     if isinstance(encoder, CropEncoder):
         graphs |= _crop_graphs(encoder, int8=int8)
-    graphs["plan"] = trace(_Step(lambda image: tiling.plan(_size(image))), _IMAGE)
+    graphs["plan"] = trace(_Step(lambda image: tiling.plan(exact(size_of(image)))), _IMAGE)
     graphs["cut"] = _cut_graph(encoder)
     graphs["detect"] = _detect_graph(traced, fields)
     if int8:

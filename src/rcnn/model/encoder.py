@@ -9,7 +9,7 @@ trunk's map in the second. A backbone with a neck then narrows pool5's channels.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from rcnn.boxes import Size, size_of
+from rcnn.boxes import Size, exact, size_of
 from rcnn.model.backbone import Architecture, Backbone, flatten
 from rcnn.model.batches import crops_per_batch
 from rcnn.model.bfloat16 import FrozenBfloat16, has_bfloat16
@@ -83,7 +83,7 @@ class Encoder(Part):
         return self.maps_of([image], [self.scaled(image, torch.tensor(working_side or self.encoding.image_size))])[0]
 
     def scaled(self, image: Tensor, working_side: Tensor) -> Tensor:
-        size = torch.tensor(size_of(image), dtype=torch.float64)
+        size = exact(size_of(image))
         return resize(image, self.working_size(size, working_side / size.max()).long())
 
     def working_size(self, size: Tensor, scale: Tensor) -> Tensor:
@@ -151,6 +151,12 @@ class Encoder(Part):
         """This is the trunk in floats. An int8 detector of format 2 or 3 has none."""
         trunk = self.backbone.trunk
         return trunk.exact if isinstance(trunk, Int8Trunk) else trunk
+
+    def use_float32(self, *, keep_int8: bool = False) -> None:
+        """Give up bfloat16, and also an int8 trunk if its float weights are there."""
+        self.encoding = replace(self.encoding, precision="float32")
+        if self.exact_trunk is not None and not keep_int8:
+            self.backbone.trunk = self.exact_trunk
 
     def settings(self) -> dict[str, Any]:
         architecture, encoding = asdict(self.backbone.architecture), asdict(self.encoding)

@@ -32,10 +32,13 @@ class Input(NamedTuple):
 def _quietly() -> Iterator[None]:
     """The exporter and the quantiser warn about their own workings, which a user can do nothing about."""
     logging.disable(logging.WARNING)
+    root, placeholder = logging.getLogger(), logging.NullHandler()
+    root.addHandler(placeholder)  # or their `logging.info` would set up the logging of the user's whole program
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        root.removeHandler(placeholder)
         logging.disable(logging.NOTSET)
 
 

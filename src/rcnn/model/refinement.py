@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
-from rcnn.boxes import clip, has_area, rescale, size_of, with_whole_image
+from rcnn.boxes import clip, has_area, jitter, rescale, size_of, with_whole_image
 from rcnn.layers import dense_map, drop_channels
 from rcnn.model.edge_network import EdgeNetwork
 from rcnn.model.encoder import Encoder
@@ -18,7 +18,7 @@ from rcnn.proposals.base import Example, mean_over_shapes, stacked
 from rcnn.ranges import Fraction, NonNegative, Positive
 from rcnn.regions import Regions
 
-_LEAST_JITTER, _MOST_JITTER, _LARGEST_SHIFT = 0.03, 0.16, 0.35
+_JITTER, _LARGEST_SHIFT = (0.03, 0.16), 0.35
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +81,4 @@ class RefineEdges(Stage):
             drawn.append(boxes[torch.randperm(len(boxes)).repeat(count)[:count]])
         objects, (pixels, trunk) = torch.stack(drawn), stacked(examples)
         trunk = drop_channels(trunk, self.rules.dropout, training=self.training)
-        return self.network(pixels, trunk, jitter(objects)).loss(objects.flatten(0, 1))
-
-
-def jitter(boxes: Tensor) -> Tensor:
-    """Move each side of the boxes at random, by a spread of 3% to 16% of the box's size."""
-    spreads = torch.empty_like(boxes[..., :1]).uniform_(_LEAST_JITTER, _MOST_JITTER)
-    shifts = (spreads * torch.randn_like(boxes)).clamp(-_LARGEST_SHIFT, _LARGEST_SHIFT)
-    return boxes + shifts * (boxes[..., 2:] - boxes[..., :2]).tile(2)
+        return self.network(pixels, trunk, jitter(objects, _JITTER, _LARGEST_SHIFT)).loss(objects.flatten(0, 1))

@@ -16,7 +16,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 from torchvision.ops import box_area
 
-from rcnn.boxes import Size
+from rcnn.boxes import Size, exact
 from rcnn.errors import RcnnError
 from rcnn.model.passes import Pass, TileSizes, join, plan_passes, whole_objects
 from rcnn.regions import Regions
@@ -63,12 +63,12 @@ class Tiling:
     objects: ObjectSizes | None = None
 
     def scale(self, size: Size) -> float:
-        return self._scale(_exact(size)).item()
+        return self._scale(exact(size)).item()
 
     def _scale(self, size: Tensor) -> Tensor:
         if isinstance(self.tiles, int):
-            return _exact(self.typical_scale)
-        return (_exact(self.image_size) / size.max()).clamp(_exact(self.min_scale), _exact(self.max_scale))
+            return exact(self.typical_scale)
+        return (exact(self.image_size) / size.max()).clamp(exact(self.min_scale), exact(self.max_scale))
 
     @property
     def typical_scale(self) -> float:
@@ -88,11 +88,11 @@ class Tiling:
     def plan(self, size: Tensor) -> Tensor:
         """Return a row for each pass of an image that shows the usual scene. `size` is float64."""
         if self.tiles == "off":
-            return torch.cat([_exact([0, 0]), size, _exact([min(self.image_size, self._most_on_request), 0])])[None]
+            return torch.cat([exact([0, 0]), size, exact([min(self.image_size, self._most_on_request), 0])])[None]
         return plan_passes(size, self._scale(size), self._tile_sizes)
 
     def passes(self, size: Size) -> list[Pass]:
-        return list(map(Pass.of, self.plan(_exact(size))))
+        return list(map(Pass.of, self.plan(exact(size))))
 
     @property
     def _tile_sizes(self) -> TileSizes:
@@ -125,7 +125,7 @@ class Tiling:
         found: Iterable[Regions] = map(detect, passes)
         if self._may_be_a_mosaic(size):
             found = list(found)
-            mosaic = list(map(Pass.of, plan_passes(_exact(size), _exact(self.typical_scale), self._tile_sizes)))
+            mosaic = list(map(Pass.of, plan_passes(exact(size), exact(self.typical_scale), self._tile_sizes)))
             if not self._is_plainly_a_photo(size, passes, found) and self._shows_objects(size, mosaic, detect):
                 passes, found = mosaic, map(detect, mosaic)
         return _merge(passes, map(keep, found), size)
@@ -151,7 +151,7 @@ class Tiling:
         tiles, counts = [one for one in passes if not one.min_side], []
         for index in np.unique(np.linspace(0, len(tiles) - 1, _PROBES + 2)[1:-1].astype(int)):
             one = tiles[index]
-            weights, surprises = self._sizes(one, whole_objects(one.as_row(), detect(one), _exact(size)))
+            weights, surprises = self._sizes(one, whole_objects(one.as_row(), detect(one), exact(size)))
             counts.append(float(weights @ (-surprises.square() / 2).exp()))
         usual_count = self.objects.per_image * min(tiles[0].working_side / self.image_size, 1) ** 2
         return sum(counts) / len(counts) > _MOSAIC_SHARE * usual_count
@@ -167,16 +167,11 @@ class Tiling:
         return found.scores.square(), (sizes.clamp(min=1).log() - means) / deviations
 
 
-def _exact(numbers: float | Iterable[float]) -> Tensor:
-    """Plans are made on the CPU in float64, so that a size is rounded the same way everywhere."""
-    return torch.tensor(numbers, dtype=torch.float64)
-
-
 def _merge(passes: list[Pass], found: Iterator[Regions], size: Size) -> Regions:
     first = next(found)
     if len(passes) == 1:
         return first
     merged = first[:0]
     for one, regions in zip(passes, chain([first], found), strict=True):
-        merged = join(merged, one.as_row(), regions, _exact(size))
+        merged = join(merged, one.as_row(), regions, exact(size))
     return merged.best_first()

@@ -18,11 +18,12 @@ from rcnn.evaluation.voc import Objects, Results, judge
 from rcnn.model.detector import Detector
 from rcnn.model.encoder import Encoder
 from rcnn.model.stages import Calibrate, Stage
-from rcnn.model.tiling import Pass
+from rcnn.model.tiling import Pass, Tiling
 from rcnn.pipeline.fitting import Fitted
 from rcnn.pipeline.settings import Method
 from rcnn.pipeline.views import Views
 from rcnn.progress import track
+from rcnn.proposals.base import Proposer
 from rcnn.regions import Regions
 from rcnn.solvers.calibration import Thresholds, choose_thresholds, fit_sigmoids
 
@@ -51,29 +52,40 @@ class Assessment(NamedTuple):
     unrefined: dict[str, Outcome]
 
 
+def finished_detector(
+    encoder: Encoder,
+    proposer: Proposer,
+    stages: Sequence[Stage],
+    thresholds: torch.Tensor | float,
+    dataset: Dataset,
+    tiling: Tiling,
+) -> Detector:
+    """Put trained parts together as a detector, which remembers the classes and the images of each split."""
+    images = {role: [record.digest for record in records] for role, records in dataset.splits.items()}
+    detector = Detector(encoder, proposer, stages, dataset.classes, dataset.category_ids, images, tiling)
+    detector.min_scores[:] = thresholds
+    return detector.to(encoder.device).requires_grad_(False)
+
+
 def assess(fitted: Fitted, views: Views, dataset: Dataset, method: Method) -> Assessment:
     """Finish the detector that has these parts, and score it."""
     store, classes, splits, metric = fitted.store, dataset.classes, dataset.splits, method.evaluation.metric
-    images = {role: [record.digest for record in records] for role, records in splits.items()}
-
-    def finished(stages: list[Stage]) -> Detector:
-        parts = store.encoder, fitted.proposer, stages
-        return Detector(*parts, classes, dataset.category_ids, images, views.tiling).to(store.encoder.device)
-
     raw = raw_detections(fitted, views, [fitted.stages, fitted.plain], splits["val"], "val")
     calibrate, thresholds = ranks.on_first(
         partial(fit_calibration, raw[0], splits["val"], len(classes), method.thresholds)
     )
     found = {"val": [calibrated(results, calibrate) for results in raw]}
-    final = [finished([*stages, calibrate]) for stages in (fitted.stages, fitted.plain)]
-    final[0].min_scores[:] = thresholds
+    final = [
+        finished_detector(store.encoder, fitted.proposer, [*stages, calibrate], thresholds, dataset, views.tiling)
+        for stages in (fitted.stages, fitted.plain)
+    ]
     found["test"] = _detect(store, views, final, splits["test"], "test")
 
     def outcomes(variant: int) -> dict[str, Outcome]:
         results = {role: variants[variant] for role, variants in found.items()}
         return {role: Outcome.of(own, splits[role], classes, metric) for role, own in results.items()}
 
-    return Assessment(final[0].requires_grad_(False), outcomes(0), outcomes(1))
+    return Assessment(final[0], outcomes(0), outcomes(1))
 
 
 def raw_detections(

@@ -9,8 +9,7 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from rcnn import ranks
 from rcnn.cache.sources import Proposals
 from rcnn.data.records import Dataset
-from rcnn.model.detector import Detector
-from rcnn.pipeline.assessment import Outcome, calibrated, fit_calibration, raw_detections
+from rcnn.pipeline.assessment import Outcome, calibrated, finished_detector, fit_calibration, raw_detections
 from rcnn.pipeline.encoding import build_encoder
 from rcnn.pipeline.fitting import Fitted, fit_parts
 from rcnn.pipeline.folds import Fold, data_of, join, without_validation
@@ -54,16 +53,10 @@ def cross_validate(job: Job, method: Method, dataset: Dataset, parts: OwnParts, 
     recalls = report_recall(job, replace(dataset, splits={"val": records, "test": records}), proposals)
 
     log.info("The final detector: learning from all %d images.", len(records))
-    fitted = learn(
-        job, method, Fold(rest=records, held=folds[0].held)
-    )  # the regressors measure features on some images
-    images = {"train": [record.digest for record in records], "val": [], "test": []}
-    stages = [*fitted.stages, calibrate]
-    detector = Detector(
-        fitted.store.encoder, fitted.proposer, stages, classes, dataset.category_ids, images, views.tiling
-    )
-    detector.min_scores[:] = thresholds
-    detector.to(job.device).requires_grad_(False)
+    everything = Fold(rest=records, held=folds[0].held)  # the regressors measure the features' scale on held images
+    fitted = learn(job, method, everything)
+    learned, stages = replace(dataset, splits={"train": records, "val": [], "test": []}), [*fitted.stages, calibrate]
+    detector = finished_detector(fitted.store.encoder, fitted.proposer, stages, thresholds, learned, views.tiling)
     refined, plain = [dict.fromkeys(("val", "test"), own) for own in (outcome, unrefined)]
     training = views.dataset.splits["train"]
     return Run(

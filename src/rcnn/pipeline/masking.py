@@ -1,6 +1,5 @@
 """The step that trains the mask head, on whichever images have masks."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -9,7 +8,7 @@ from rcnn.cache.sources import Sources
 from rcnn.data.records import Dataset, Record
 from rcnn.errors import RcnnError
 from rcnn.finetune.mask_batches import MaskDataModule, learned_masks
-from rcnn.finetune.parts import PartLearner
+from rcnn.finetune.parts import PartLearner, draws_for
 from rcnn.model.mask_head import MaskHead
 from rcnn.model.tiling import Tiling
 from rcnn.pipeline.job import Job
@@ -34,8 +33,7 @@ def masks_digest(records: list[Record]) -> str:
 
 
 def _weight(record: Record) -> int:
-    """An image with more masks is drawn more often, and one with none never."""
-    return round(math.sqrt(len(learned_masks(record))))
+    return draws_for(len(learned_masks(record)))
 
 
 def train_mask_head(

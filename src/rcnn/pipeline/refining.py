@@ -1,11 +1,10 @@
 """The step that trains the edge refiner."""
 
-import math
-
 import torch
 
 from rcnn.cache.sources import Sources
 from rcnn.data.records import Dataset, Record
+from rcnn.finetune.parts import draws_for
 from rcnn.model.refinement import RefineEdges
 from rcnn.pipeline.job import Built, Job
 from rcnn.pipeline.networks import train_part
@@ -14,8 +13,7 @@ from rcnn.pipeline.start import Start
 
 
 def _weight(record: Record) -> int:
-    """An image with more objects is drawn more often, and one with none never."""
-    return round(math.sqrt((~record.ignored).sum()))
+    return draws_for(int((~record.ignored).sum()))
 
 
 def train_refiner(job: Job, method: Method, dataset: Dataset, sources: Sources, start: Start) -> list[RefineEdges]:

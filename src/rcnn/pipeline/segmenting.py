@@ -19,11 +19,10 @@ from rcnn.errors import RcnnError
 from rcnn.evaluation.segmentation import is_segmented, object_patches
 from rcnn.finetune.mask_batches import learned_masks
 from rcnn.masks import MaskedDetections, as_detections, patch_of
-from rcnn.model.detector import Detector
 from rcnn.model.packing import unpack
 from rcnn.model.segments import EncodeSegments, PickSegments, crops_of
 from rcnn.model.stages import Score
-from rcnn.pipeline.assessment import Outcome, results_on_first
+from rcnn.pipeline.assessment import Outcome, finished_detector, results_on_first
 from rcnn.pipeline.encoding import build_encoder
 from rcnn.pipeline.finetuning import finetune, region_classifier
 from rcnn.pipeline.job import Job, OwnParts
@@ -77,10 +76,7 @@ def train_segmenter(job: Job, method: Method, dataset: Dataset, parts: OwnParts)
         pick.paste_threshold.fill_(threshold)
         mask_scores = score_splits(detect, threshold, dataset)
     stages = [EncodeSegments(settings.features, layer), scoring.result, pick]
-    images = {role: [record.digest for record in split] for role, split in dataset.splits.items()}
-    detector = Detector(encoder, search, stages, dataset.classes, dataset.category_ids, images, tiling)
-    detector.min_scores.fill_(threshold)
-    detector.to(job.device).requires_grad_(False)
+    detector = finished_detector(encoder, search, stages, threshold, dataset, tiling)
     return Run(detector, job.folder, dataset, proposals, outcomes, outcomes, recalls, [], job.seconds, mask_scores)
 
 

@@ -59,7 +59,6 @@ class SegmentSearch(SelectiveSearch):
     """This proposer gives `masks` with its boxes. Its `duplicate_iou` is that of masks, and it has no `margin`."""
 
     kind = "segments"
-    reads_maps = True  # it reads none, but of a search that runs ahead of the network only the boxes are kept
 
     def forward(self, image: Tensor, maps: Maps) -> Regions:
         working = self.working_size(size_of(image))
