@@ -54,21 +54,26 @@ class RefineEdges(Stage):
 
     def forward(self, regions: Regions, maps: Maps, encoder: Encoder) -> Regions:
         """Refine the first regions, which are the best. The others count as no better than the worst of those."""
-        rules, pixels, size = self.rules, maps["pixels"], size_of(maps["image"])
+        rules = self.rules
         is_sure = (MARGIN_LOG_ODDS * regions.scores).sigmoid() > rules.min_confidence
         is_chosen = is_sure | (torch.arange(is_sure.shape[0], device=is_sure.device) < rules.least)
-        chosen, others, trunk = regions[is_chosen], regions[~is_chosen], dense_map(maps)
-        boxes = rescale(with_whole_image(chosen.boxes, size), size, size_of(pixels))
-        for _ in range(rules.passes):
-            with encoder.autocast():
-                edges = self.network(pixels[None], trunk[None], boxes[None])
-            boxes = edges.boxes()
-        log_factors = rules.quality_power * edges.log_quality()[:-1]
-        boxes = clip(rescale(boxes[:-1], size_of(pixels), size), size)
+        chosen, others = regions[is_chosen], regions[~is_chosen]
+        boxes, log_quality = self.refine(chosen.boxes, maps, encoder, rules.passes)
+        log_factors = rules.quality_power * log_quality
         chosen = chosen.replace(boxes=boxes, scores=weakened(chosen.scores, log_factors))
         others = others.replace(scores=weakened(others.scores, F.pad(log_factors, (0, 1)).min()))
         regions = Regions.cat([chosen[has_area(boxes)], others]).best_first()
         return soften(regions, rules.soft_nms, by="amax").best_first()
+
+    def refine(self, boxes: Tensor, maps: Maps, encoder: Encoder, passes: int) -> tuple[Tensor, Tensor]:
+        """Return where `[N, 4]` boxes belong, and roughly the log of the IoU that each can then be expected to have."""
+        pixels, trunk, size = maps["pixels"], dense_map(maps), size_of(maps["image"])
+        boxes = rescale(with_whole_image(boxes, size), size, size_of(pixels))
+        for _ in range(passes):
+            with encoder.autocast():
+                edges = self.network(pixels[None], trunk[None], boxes[None])
+            boxes = edges.boxes()
+        return clip(rescale(boxes[:-1], size_of(pixels), size), size), edges.log_quality()[:-1]
 
     def loss(self, examples: list[Example]) -> Tensor:
         """Return the loss of moving jittered objects back. Every example must have an object."""

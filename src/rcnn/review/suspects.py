@@ -4,7 +4,7 @@ Each label is first paired with the detection of its object, if there is one. A 
 from its detection in class or place, or have nothing to show for it. A detection with no label is a missing object.
 
 The *evidence* for each fault is a weighted sum that stands for log-odds, so that all kinds can be in one list. The
-weights are rounded from logistic regressions that told planted faults from the other labels of the aquarium data.
+weights are rounded from logistic regressions that told planted faults from the other labels of three data sets.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,12 +19,12 @@ from torchvision.ops import box_iou, nms
 from rcnn.boxes import covered_fraction
 from rcnn.data.records import Record
 from rcnn.data.shapes import Box
+from rcnn.review.signs import LabelOpinion, Signs, signs_of
 
 Kind = Literal["missing object", "wrong class", "badly placed", "box on nothing", "repeated box"]
 
 _LEAST_PROBABILITY, _SAME_OBJECT_IOU = 0.02, 0.6
-_LEAST_PAIRED_IOU, _TOUCHING_IOU, _WELL_PLACED_IOU = 0.25, 0.1, 0.7
-_LEAST_CONFIDENCE = 1e-5
+_LEAST_PAIRED_IOU, _WELL_PLACED_IOU = 0.25, 0.7
 _LEAST_SUSPICION = 0.1
 
 
@@ -34,8 +34,7 @@ class Opinion(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     probabilities: np.ndarray
-    confidences: np.ndarray
-    """This is `[labelled objects, classes]`: the classifier's confidence when it is given each labelled box."""
+    on_labels: LabelOpinion
 
 
 @dataclass(frozen=True)
@@ -65,23 +64,6 @@ def _log_odds(probability: float) -> float:
     return float(logit(np.clip(probability, 0.01, 0.99)))
 
 
-def _signs(record: Record, opinion: Opinion) -> np.ndarray:
-    """Return three logs for each label: the confidence in any object, its own class's share of that, and its size."""
-    in_any = opinion.confidences.sum(axis=1) + _LEAST_CONFIDENCE
-    share = opinion.confidences[np.arange(len(in_any)), record.labels] / in_any + _LEAST_CONFIDENCE
-    size = np.sqrt((record.boxes[:, 2:] - record.boxes[:, :2]).prod(axis=1)) / max(record.size)
-    return np.log(np.column_stack([in_any, share, size]))
-
-
-def _usual_signs(opinions: Mapping[Record, Opinion], class_count: int) -> np.ndarray:
-    """Return the signs of each class's better labels, since failing on a class that was not learned is no surprise."""
-    signs = np.concatenate([_signs(record, opinion) for record, opinion in opinions.items()])
-    labels, usual = np.concatenate([record.labels for record in opinions]), np.zeros((class_count, 3))
-    for label in np.unique(labels):
-        usual[label] = np.percentile(signs[labels == label], 75, axis=0)
-    return usual
-
-
 def _ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return box_iou(torch.from_numpy(first), torch.from_numpy(second)).numpy()
 
@@ -89,9 +71,9 @@ def _ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 class _Comparison:
     """This compares one image's labels with its detections, of which only the best on each object is kept."""
 
-    def __init__(self, record: Record, opinion: Opinion, classes: Sequence[str], usual_signs: np.ndarray) -> None:
-        self.record, self.confidences, self.classes = record, opinion.confidences, classes
-        self.signs = _signs(record, opinion) - usual_signs[record.labels]
+    def __init__(self, record: Record, opinion: Opinion, classes: Sequence[str], signs: Sequence[Signs]) -> None:
+        self.record, self.classes, self.signs = record, classes, signs
+        self.confidences = opinion.on_labels.confidences
         likely = (opinion.probabilities >= _LEAST_PROBABILITY).nonzero()[0]
         boxes, probabilities = (torch.from_numpy(own[likely]) for own in (opinion.boxes, opinion.probabilities))
         best = likely[nms(boxes, probabilities, _SAME_OBJECT_IOU).numpy()]
@@ -119,20 +101,18 @@ class _Comparison:
     def _doubts(self, row: int) -> Iterator[tuple[float, Kind, Label | None]]:
         """Yield each thing that may be wrong with a label, with its evidence and its suggestion."""
         box, label, partner = self.record.boxes[row], self.record.labels[row], self.partners.get(row)
-        (confidence, share, size), found = self.signs[row], _log_odds(self.found[row])
+        signs, found = self.signs[row], _log_odds(self.found[row])
 
-        # A small object is easily overlooked, and the detector sees at least a part of a large one.
-        nearby = _log_odds(self.probabilities[self.ious[:, row] > _TOUCHING_IOU].max(initial=0))
-        yield -confidence - 0.8 * nearby + 1.2 * np.clip(size, -1.5, 0.5) - 4.7, "box on nothing", None
+        evidence = -0.7 * signs.confidence - 0.2 * found - 9 * signs.steadiness - 8 * signs.likeness - 8
+        yield evidence, "box on nothing", None
 
         if (likeliest := self.confidences[row].argmax()) != label:
-            is_seconded = partner is not None and self.labels[partner] == likeliest
-            evidence = -0.8 * share + 0.7 * confidence + (0.3 * found + 1.5 if is_seconded else 0) - 4
+            evidence = -0.5 * signs.share + 0.4 * found - 8 * signs.lead - 4
             yield evidence, "wrong class", self._label(likeliest, box)
 
         if partner is not None and (iou := self.ious[partner, row]) < _WELL_PLACED_IOU:
-            elsewhere = (self.found.sum() - self.found[row] + 0.5) / len(self.found)  # low in a difficult image
-            evidence = found - 8 * max(iou - 0.55, 0) - 2 * max(confidence, -2) + 2 * elsewhere - 3
+            on_another = np.delete(self.ious[partner], row).max(initial=0)  # the detection may take two objects for one
+            evidence = 0.4 * found - 20 * signs.steadiness - 16 * max(iou - 0.55, 0) - 4 * on_another - 6
             yield evidence, "badly placed", self._label(label, self.boxes[partner])
 
         # Of two labels on one object, the one that stays is the one with the detection, or else the first.
@@ -149,7 +129,7 @@ class _Comparison:
             is_labelled = self.ious[row].max(initial=0) >= 0.5 or inside[row, record.crowd].max(initial=0) >= 0.5
             if not is_labelled:
                 others = np.log1p(weights[rows].sum() - weights[row])
-                evidence = 1.7 * _log_odds(self.probabilities[row]) - inside[row].max(initial=0) - others - 1.5
+                evidence = 1.5 * (_log_odds(self.probabilities[row]) - others) - inside[row].max(initial=0) - 1.8
                 suggestion = self._label(self.labels[row], self.boxes[row])
                 yield Suspect(float(expit(evidence)), "missing object", record, None, None, suggestion)
 
@@ -164,7 +144,7 @@ class _Comparison:
 
 def find_suspects(opinions: Mapping[Record, Opinion], classes: Sequence[str]) -> list[Suspect]:
     """Return the suspects of all the images, the most suspect first."""
-    usual = _usual_signs(opinions, len(classes))
-    comparisons = (_Comparison(record, opinion, classes, usual) for record, opinion in opinions.items())
+    signs = signs_of({record: opinion.on_labels for record, opinion in opinions.items()})
+    comparisons = (_Comparison(record, opinion, classes, signs[record]) for record, opinion in opinions.items())
     suspects = [suspect for own in comparisons for suspect in own.suspects() if suspect.score >= _LEAST_SUSPICION]
     return sorted(suspects, key=lambda suspect: -suspect.score)
