@@ -15,7 +15,6 @@ from rcnn.pipeline.fitting import Fitted, fit_parts
 from rcnn.pipeline.folds import Fold, data_of, join, without_validation
 from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.proposing import of_whole_images, report_recall
-from rcnn.pipeline.refining import train_refiner
 from rcnn.pipeline.result import Run
 from rcnn.pipeline.settings import Method
 from rcnn.pipeline.start import Start
@@ -30,9 +29,7 @@ def cross_validate(job: Job, method: Method, dataset: Dataset, parts: OwnParts, 
 
     def learn(job: Job, method: Method, fold: Fold) -> Fitted:
         data, encoder = data_of(fold, views), build_encoder(method, dataset, views.tiling, job)
-        fitted = fit_parts(job, method, data, encoder, parts, Start())
-        refinement = train_refiner(job, method, data, fitted.store.sources, Start())
-        return fitted._replace(stages=[*fitted.stages, *refinement])
+        return fit_parts(job, method, data, encoder, parts, Start())
 
     method, found = without_validation(method), []
     proposals: Proposals = {}

@@ -1,4 +1,4 @@
-"""The steps that learn to find and name objects: the proposer, the fine-tuned network and the linear models."""
+"""The steps that learn: the proposer, the fine-tuned network, the linear models and the refiner."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.linear import CLASSIFIERS, cache_features, fit_box_regressors
 from rcnn.pipeline.networks import AfterTraining
 from rcnn.pipeline.proposing import propose
+from rcnn.pipeline.refining import train_refiner
 from rcnn.pipeline.settings import Method
 from rcnn.pipeline.start import Start
 from rcnn.proposals.base import Proposer
@@ -21,7 +22,7 @@ from rcnn.solvers.svm import MiningRound
 
 
 class Fitted(NamedTuple):
-    """These are the parts of a detector, up to suppression. The `plain` stages leave the boxes as proposed."""
+    """These are the parts of a detector, up to calibration. The `plain` stages leave the boxes as proposed."""
 
     store: FeatureStore
     proposer: Proposer
@@ -48,6 +49,9 @@ def fit_parts(job: Job, method: Method, data: Dataset, encoder: Encoder, parts: 
     finetune(job, method, module, data, sources, proposals, parts, callbacks=[store, scoring, regression])
     score, mining = scoring.result
 
+    # Learn to move the sides of the best boxes onto their objects' edges.
+    refine = train_refiner(job, method, data, store.result.sources, start)
+
     # Put the stages in order.
     classify: list[Stage] = [Encode(classifier.layer), score]
     if isinstance(proposer, LearnedProposer):
@@ -55,4 +59,4 @@ def fit_parts(job: Job, method: Method, data: Dataset, encoder: Encoder, parts: 
     locate, suppress = [*classify, *regression.result], Suppress(method.postprocess)
     if method.bbox.enabled and method.postprocess.second_pass:
         locate = [TwoPasses(method.postprocess.second_pass).of(locate)]
-    return Fitted(store.result, proposer, proposals, [*locate, suppress], [*classify, suppress], mining)
+    return Fitted(store.result, proposer, proposals, [*locate, suppress, *refine], [*classify, suppress], mining)

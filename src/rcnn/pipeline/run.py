@@ -7,7 +7,6 @@ from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.mask_assessment import add_mask_head
 from rcnn.pipeline.masking import train_mask_head
 from rcnn.pipeline.proposing import of_whole_images, report_recall
-from rcnn.pipeline.refining import train_refiner
 from rcnn.pipeline.result import Run
 from rcnn.pipeline.settings import Method
 from rcnn.pipeline.start import Start
@@ -23,7 +22,6 @@ def train_detector(job: Job, method: Method, dataset: Dataset, parts: OwnParts, 
     fitted = fit_parts(job, method, data, encoder, parts, start)
     by_image, store = of_whole_images(views, fitted.proposals), fitted.store
     recalls = report_recall(job, dataset, by_image)
-    fitted = fitted._replace(stages=[*fitted.stages, *train_refiner(job, method, data, store.sources, start)])
 
     # Calibrate the detector on the validation images, and score it with and without the stages that move boxes.
     with job.timed("evaluation"):

@@ -1,8 +1,7 @@
 """A second opinion on every image, from a detector that did not learn from that image's labels.
 
 A detector has learned its own training labels, mistakes included. So the images are divided into folds, and the parts
-that name objects are trained again, briefly, for each fold. The edge refiner is kept: it only moves boxes a little,
-knows no classes, and would take as long as all the rest.
+above the trunk are trained again, briefly, for each fold.
 """
 
 import logging
@@ -16,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rcnn.boxes import centres_and_sizes, clip, covered_fraction, from_centres, size_of
-from rcnn.cache.features import FeatureStore
 from rcnn.data.records import Dataset, Record
 from rcnn.model.encoder import Encoder
 from rcnn.model.refinement import RefineEdges
@@ -25,7 +23,7 @@ from rcnn.model.warp import Warp
 from rcnn.parts import Maps
 from rcnn.pipeline.assessment import calibrated, fit_calibration, raw_detections
 from rcnn.pipeline.encoding import backbone_for
-from rcnn.pipeline.fitting import fit_parts
+from rcnn.pipeline.fitting import Fitted, fit_parts
 from rcnn.pipeline.folds import Fold, data_of, join, without_validation
 from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.settings import Method
@@ -46,7 +44,10 @@ _MIDDLE = 0.6
 def _learner(method: Method, run: EarlierRun, job: Job) -> tuple[Method, Encoder]:
     """Return the method and the encoder with which a fold starts. The encoder gives the maps that the run cached."""
     method, encoder = without_validation(method), deepcopy(run.detector.encoder)
-    method = replace(method, proposer_training=shortened(method.proposer_training, _SHARE_OF_STEPS))
+    brief = {
+        name: shortened(getattr(method, name), _SHARE_OF_STEPS) for name in ("proposer_training", "refiner_training")
+    }
+    method = replace(method, **brief)
     if method.regions == "shared" and method.finetune.steps and not method.finetune.train_trunk:
         untrained = backbone_for(method)
         encoder.backbone.neck, encoder.backbone.head = untrained.neck, untrained.head
@@ -81,16 +82,16 @@ def _ask(stages: Sequence[Stage], labelled: Regions, maps: Maps, encoder: Encode
 
 
 @torch.no_grad()
-def _on_labels(stages: Sequence[Stage], store: FeatureStore, views: Views, record: Record) -> LabelOpinion:
+def _on_labels(fitted: Fitted, views: Views, record: Record) -> LabelOpinion:
     """Judge each labelled box in the first of the image's passes that shows the most of it."""
-    passes, boxes, encoder = views.passes[record], torch.from_numpy(record.boxes), store.encoder
+    passes, boxes, encoder = views.passes[record], torch.from_numpy(record.boxes), fitted.store.encoder
     homes = covered_fraction(boxes, torch.tensor([one.window for one in passes]).float()).round(decimals=2).argmax(1)
     labelled, answers = Regions(boxes, labels=torch.from_numpy(record.labels)), []
     for index, (one, view) in enumerate(passes.items()):
         x, y = one.window[:2]
         here = labelled[homes == index].shift(-x, -y)
         here = here.replace(boxes=clip(here.boxes, view.size)).to(encoder.device)
-        answers.append(_ask(stages, here, store.maps(view), encoder).shift(x, y).to("cpu"))
+        answers.append(_ask(fitted.stages, here, fitted.store.maps(view), encoder).shift(x, y).to("cpu"))
     answer = Regions.cat(answers)[homes.argsort(stable=True).argsort()]
     return LabelOpinion(answer.confidences.numpy(), answer.boxes.numpy(), answer.looks.numpy())
 
@@ -101,14 +102,12 @@ def second_opinions(
     """Return an opinion on each image that the folds hold."""
     views, found = run.views(method, dataset), []
     on_labels: dict[Record, LabelOpinion] = {}
-    refinement = [stage for stage in run.detector.stages if isinstance(stage, RefineEdges)]
     for number, fold in enumerate(folds, start=1):
         log.info("Fold %d of %d: learning without %d images, to judge them.", number, len(folds), len(fold.held))
         own_method, encoder = _learner(method, run, job)
         fitted = fit_parts(job, own_method, data_of(fold, views), encoder, parts, Start())
-        stages = [*fitted.stages, *refinement]
-        found += raw_detections(fitted, views, [stages], fold.held, f"fold {number}")
-        on_labels |= {record: _on_labels(stages, fitted.store, views, record) for record in fold.held}
+        found += raw_detections(fitted, views, [fitted.stages], fold.held, f"fold {number}")
+        on_labels |= {record: _on_labels(fitted, views, record) for record in fold.held}
 
     records = list(on_labels)
     raw = join(records, folds, found)
