@@ -16,52 +16,60 @@ from rcnn.data.reader import ImageFolderReader
 from rcnn.review.decisions import Question, read_decisions
 from rcnn.review.mending import LabelFiles
 from rcnn.review.page import render_page
+from rcnn.review.signs import LabelOpinion, signs_of
 from rcnn.review.suspects import Label, Opinion, Suspect, find_suspects
 from rcnn.review.unlabelled import doubt
 
 needs_browser = pytest.mark.skipif(not BROWSER, reason="no Chromium on the PATH")
-CAT, DOG = [10, 10, 30, 30], [50, 50, 90, 90]
-SEES_CAT, SEES_DOG, SEES_NOTHING = [0.9, 0.01], [0.01, 0.9], [1e-5, 1e-5]
+CAT, DOG, SLIPPED, EMPTY = [10, 10, 30, 30], [50, 50, 90, 90], [60, 58, 100, 98], [60, 5, 80, 25]
+# What the detector says of a labelled box: its confidence in a cat and in a dog, where it belongs, and how it looks.
+SEES_CAT, SEES_DOG = ([0.9, 0.01], CAT, [1, 0, 0]), ([0.01, 0.9], DOG, [0, 1, 0])
+SEES_PART_OF_DOG, SEES_NOTHING = ([0.01, 0.2], DOG, [0, 0.8, 0.6]), ([1e-5, 1e-5], [64, 5, 82, 22], [0, 0, 1])
 
 
-def suspects_in(image, confidences):
+def on_labels(answers):
+    columns = ([answer[column] for answer in answers] for column in range(3))
+    return LabelOpinion(*(np.float32(own).reshape(-1, width) for own, width in zip(columns, (2, 4, 3), strict=True)))
+
+
+def suspects_in(image, answers):
     """The detector is sure of one cat and one dog, in this image and in three that are labelled rightly."""
     detections = np.float32([CAT, DOG]), np.array([0, 1]), np.float32([0.95, 0.9])
-    opinions = {record([CAT, DOG], [0, 1]): Opinion(*detections, np.float32([SEES_CAT, SEES_DOG])) for _ in range(3)}
-    opinions[image] = Opinion(*detections, np.float32(confidences).reshape(-1, 2))
+    opinions = {record([CAT, DOG], [0, 1]): Opinion(*detections, on_labels([SEES_CAT, SEES_DOG])) for _ in range(3)}
+    opinions[image] = Opinion(*detections, on_labels(answers))
     suspects = find_suspects(opinions, ["cat", "dog"])
     return [(own.kind, own.row, own.suggestion) for own in suspects]
 
 
 @pytest.mark.parametrize(
-    ("image", "confidences", "expected"),
+    ("image", "answers", "expected"),
     [
         (record([CAT, DOG], [0, 1]), [SEES_CAT, SEES_DOG], []),
         (record([CAT], [0]), [SEES_CAT], [("missing object", None, Label("dog", tuple(DOG)))]),
         (record([CAT, DOG], [0, 0]), [SEES_CAT, SEES_DOG], [("wrong class", 1, Label("dog", tuple(DOG)))]),
-        (
-            record([CAT, [60, 58, 100, 98]], [0, 1]),
-            [SEES_CAT, [0.01, 0.2]],
-            [("badly placed", 1, Label("dog", tuple(DOG)))],
-        ),
-        (
-            record([CAT, DOG, [60, 5, 80, 25]], [0, 1, 0]),
-            [SEES_CAT, SEES_DOG, SEES_NOTHING],
-            [("box on nothing", 2, None)],
-        ),
+        (record([CAT, SLIPPED], [0, 1]), [SEES_CAT, SEES_PART_OF_DOG], [("badly placed", 1, Label("dog", tuple(DOG)))]),
+        (record([CAT, DOG, EMPTY], [0, 1, 0]), [SEES_CAT, SEES_DOG, SEES_NOTHING], [("box on nothing", 2, None)]),
         (record([CAT, DOG, DOG], [0, 1, 1]), [SEES_CAT, SEES_DOG, SEES_DOG], [("repeated box", 2, None)]),
-        (record([CAT, DOG, [60, 5, 80, 25]], [0, 0, 0], difficult=[1, 2]), [SEES_CAT, SEES_DOG, SEES_NOTHING], []),
+        (record([CAT, DOG, EMPTY], [0, 0, 0], difficult=[1, 2]), [SEES_CAT, SEES_DOG, SEES_NOTHING], []),
         (record([CAT, [35, 0, 100, 100]], [0, 1], crowd=[1]), [SEES_CAT, SEES_NOTHING], []),
     ],
 )
-def test_one_fault_gives_one_suspect_of_its_kind(image, confidences, expected):
-    assert suspects_in(image, confidences) == expected
+def test_one_fault_gives_one_suspect_of_its_kind(image, answers, expected):
+    assert suspects_in(image, answers) == expected
 
 
 def test_a_class_that_the_detector_never_knows_is_not_called_wrong():
-    owl = record([CAT, DOG], [0, 2])
-    opinion = Opinion(np.float32([CAT, DOG]), np.array([0, 1]), np.float32([0.9, 0.5]), np.float32(np.eye(3)[:2] * 0.9))
+    owl, boxes, sure = record([CAT, DOG], [0, 2]), np.float32([CAT, DOG]), np.eye(3, dtype=np.float32)[:2]
+    opinion = Opinion(boxes, np.array([0, 1]), np.float32([0.9, 0.5]), LabelOpinion(0.9 * sure, boxes, sure))
     assert find_suspects({owl: opinion}, ["cat", "dog", "owl"]) == []
+
+
+def test_a_mistake_that_is_repeated_in_one_image_does_not_vouch_for_itself():
+    opinions = {record([CAT, DOG], [0, 1]): on_labels([SEES_CAT, SEES_DOG]) for _ in range(4)}
+    two_dogs_as_cats = record([DOG, DOG], [0, 0])
+    signs = signs_of(opinions | {two_dogs_as_cats: on_labels([SEES_DOG, SEES_DOG])})
+    assert [(own.likeness, own.lead) for own in signs.pop(two_dogs_as_cats)] == [(-1, -1), (-1, -1)]
+    assert {(own.likeness, own.lead, own.steadiness) for image in signs.values() for own in image} == {(0, 0, 0)}
 
 
 def test_an_image_with_no_labels_misses_its_objects_the_surest_first():

@@ -35,21 +35,26 @@ class Signs(NamedTuple):
     """This is the log of the labelled class's share of that confidence."""
     steadiness: float
     """This is the IoU of the box with where the detector would move it."""
+    size: float
+    """This is the log of the box's size. It is no fault to be small, but the detector places small boxes less well."""
     likeness: float
-    """This is the cosine between its looks and those of the most similar other label of its class."""
+    """This is the cosine between its looks and those of the most similar label of its class."""
     lead: float
     """This is its likeness, less the cosine with the most similar label of any class."""
 
 
-def _nearest_of_each_class(looks: np.ndarray, labels: np.ndarray, class_count: int) -> np.ndarray:
-    """Return, as `[N, classes]`, each label's greatest cosine with another label of each class, and at least 0."""
+def _nearest_of_each_class(looks: np.ndarray, labels: np.ndarray, images: np.ndarray, class_count: int) -> np.ndarray:
+    """Return, as `[N, classes]`, each label's greatest cosine with a label of each class, and at least 0.
+
+    Only the labels of other images count, because one mistake is often repeated all over an image.
+    """
     nearest = np.zeros((len(labels), class_count), np.float32)
     for label in np.unique(labels):
         members = (labels == label).nonzero()[0]
         members = members[:: len(members) // _MOST_COMPARED + 1]
         for rows in np.array_split(np.arange(len(labels)), len(labels) // _BATCH + 1):
             cosines = looks[rows] @ looks[members].T
-            nearest[rows, label] = cosines.max(axis=1, initial=0, where=rows[:, None] != members)
+            nearest[rows, label] = cosines.max(axis=1, initial=0, where=images[rows, None] != images[members])
     return nearest
 
 
@@ -62,14 +67,17 @@ def signs_of(opinions: Mapping[Record, LabelOpinion]) -> dict[Record, list[Signs
     confidences, moved, looks = map(np.concatenate, zip(*opinions.values(), strict=True))
     boxes = np.concatenate([record.boxes for record in opinions])
     labels = np.concatenate([record.labels for record in opinions])
+    images = np.repeat(range(len(opinions)), [len(record.labels) for record in opinions])
     own_class = np.arange(len(labels)), labels
 
     in_any = confidences.sum(axis=1) + _LEAST_CONFIDENCE
     share = confidences[own_class] / in_any + _LEAST_CONFIDENCE
     steadiness = paired_iou(torch.from_numpy(boxes), torch.from_numpy(moved)).numpy()
-    nearest = _nearest_of_each_class(looks, labels, confidences.shape[1])
+    longer_sides = np.array([max(record.size) for record in opinions])
+    size = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / longer_sides[images]
+    nearest = _nearest_of_each_class(looks, labels, images, confidences.shape[1])
     lead = nearest[own_class] - nearest.max(axis=1)
-    table = np.column_stack([np.log(in_any), np.log(share), steadiness, nearest[own_class], lead])
+    table = np.column_stack([np.log(in_any), np.log(share), steadiness, np.log(size), nearest[own_class], lead])
     for label in np.unique(labels):
         table[labels == label] -= np.percentile(table[labels == label], _USUAL_PERCENTILE, axis=0)
 

@@ -24,7 +24,7 @@ from rcnn.review.signs import LabelOpinion, Signs, signs_of
 Kind = Literal["missing object", "wrong class", "badly placed", "box on nothing", "repeated box"]
 
 _LEAST_PROBABILITY, _SAME_OBJECT_IOU = 0.02, 0.6
-_LEAST_PAIRED_IOU, _WELL_PLACED_IOU = 0.25, 0.7
+_LEAST_PAIRED_IOU, _TOUCHING_IOU, _WELL_PLACED_IOU = 0.25, 0.1, 0.7
 _LEAST_SUSPICION = 0.1
 
 
@@ -103,16 +103,18 @@ class _Comparison:
         box, label, partner = self.record.boxes[row], self.record.labels[row], self.partners.get(row)
         signs, found = self.signs[row], _log_odds(self.found[row])
 
-        evidence = -0.7 * signs.confidence - 0.2 * found - 9 * signs.steadiness - 8 * signs.likeness - 8
+        nearby = _log_odds(self.probabilities[self.ious[:, row] > _TOUCHING_IOU].max(initial=0))
+        evidence = -0.5 * (signs.confidence + nearby) - 9 * signs.steadiness - 8 * signs.likeness - 8.2
         yield evidence, "box on nothing", None
 
         if (likeliest := self.confidences[row].argmax()) != label:
-            evidence = -0.5 * signs.share + 0.4 * found - 8 * signs.lead - 4
+            evidence = -0.4 * signs.share + 0.35 * found - 10 * signs.lead - 3.5
             yield evidence, "wrong class", self._label(likeliest, box)
 
         if partner is not None and (iou := self.ious[partner, row]) < _WELL_PLACED_IOU:
-            on_another = np.delete(self.ious[partner], row).max(initial=0)  # the detection may take two objects for one
-            evidence = 0.4 * found - 20 * signs.steadiness - 16 * max(iou - 0.55, 0) - 4 * on_another - 6
+            apart = -16 * signs.steadiness - 17 * max(iou - 0.55, 0) - max(signs.confidence, -2)
+            on_another = np.delete(self.ious[partner], row).max(initial=0)  # it may have taken two objects for one
+            evidence = apart + 0.5 * (found + np.clip(signs.size, -2, 1)) - 5 * on_another - 6
             yield evidence, "badly placed", self._label(label, self.boxes[partner])
 
         # Of two labels on one object, the one that stays is the one with the detection, or else the first.
