@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from numpy.typing import ArrayLike
 
 from rcnn.evaluation.recall import BOX_COUNTS, Coverage
 from rcnn.evaluation.voc import Curve
@@ -82,3 +84,11 @@ def bars(labels: Sequence[str], series: Mapping[str, Sequence[float]], unit: str
     if len(series) > 1:
         figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
+
+
+def show_boxes(axes: Axes, image: np.ndarray, boxes: ArrayLike = (), title: str = "", colour: str = "white") -> None:
+    """Show an image, with the outlines of `[N, 4]` boxes."""
+    axes.imshow(image)
+    axes.set(title=title, xticks=[], yticks=[])
+    for x1, y1, x2, y2 in np.asarray(boxes):
+        axes.add_patch(Rectangle((x1 - 0.5, y1 - 0.5), x2 - x1, y2 - y1, fill=False, color=colour, linewidth=1))
