@@ -100,7 +100,7 @@ class Method(NetworkSettings):
     init: str | None
     """Training starts from the detector of this run folder, and keeps its scale and views."""
     init_share: Overlap | Literal["auto"]
-    """With `init`, training takes this share of the steps. `auto` is the share of new objects, and 0.2 at least."""
+    """With `init`, training takes this share of the steps. `auto` is the share of new objects, and 0.35 at least."""
     views: Augmentation
     proposer_training: PartTraining
     refiner: EdgeRules

@@ -33,7 +33,7 @@ S = TypeVar("S", bound=Optimisation)
 M = TypeVar("M", bound=nn.Module)
 
 VIEWS_FILE = "views.json"
-_LEAST_SHARE = 0.2
+_LEAST_SHARE = 0.35
 _BOX_OUTPUTS = 4
 
 
