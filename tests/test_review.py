@@ -1,11 +1,13 @@
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from blocks import write_blocks
 from helpers import cached, rcnn, record, save_image
 from playwright.sync_api import sync_playwright
@@ -213,3 +215,21 @@ def test_a_folder_that_is_no_run_and_data_that_has_moved_are_explained(run_dir, 
     assert rcnn("review", run_dir, "--data", "gone", "--out", "out") == 1
     errors = capsys.readouterr().err
     assert "not a run's folder" in errors and "gone" in errors and not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        {"_target_": "torch.nn.CrossEntropyLoss", "_args_": [{"_target_": "os.mkdir", "path": "ran"}]},
+        {"_target_": "torch.nn.CrossEntropyLoss", "weight": "${oc.create:{_target_:os.mkdir,path:ran}}"},
+    ],
+)
+def test_a_run_folder_runs_code_only_if_it_is_trusted(run_dir, loss, monkeypatch, capsys):
+    config = shutil.copytree(run_dir, Path("run")) / "config.yaml"
+    settings = yaml.safe_load(config.read_text())
+    settings["finetune"]["loss"] = loss
+    config.write_text(yaml.safe_dump(settings))
+    assert rcnn("review", "run", "--out", "out") == 1
+    assert "--trust" in capsys.readouterr().err and not Path("ran").exists()
+    monkeypatch.setattr("rcnn.review.subject.second_opinions", lambda *arguments: sys.exit(0))
+    assert rcnn("review", "run", "--out", "out", "--trust") == 0 and Path("ran").exists()

@@ -237,6 +237,7 @@ def review(
     apply: Annotated[Path | None, Option(help="Copy the data, with this file's decisions applied.")] = None,
     unlabelled: Annotated[Path | None, Option(help="Rank this folder's images, for labelling next.")] = None,
     data: Annotated[Path | None, Option(help="The labelled data. Default: the run's own.")] = None,
+    trust: Annotated[bool, Option("--trust", help="Let the run name its own reader, proposer or loss.")] = False,
 ) -> None:
     """Find the labels that are probably wrong, and write a page on which to accept or dismiss each suggestion."""
     if apply and (json or unlabelled):
@@ -244,7 +245,7 @@ def review(
     with _starting():
         from rcnn.cli.review import apply_decisions, open_subject, rank_unlabelled, review
 
-    subject = open_subject(run, data)
+    subject = open_subject(run, data, trust=trust)
     if apply:
         apply_decisions(subject, apply, out)
     elif unlabelled:

@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 _PRINTED = 10
 
 
-def open_subject(run: Path, data: Path | None) -> Subject:
+def open_subject(run: Path, data: Path | None, *, trust: bool = False) -> Subject:
     folder = run.parent if run.is_file() else run
-    subject = Subject(folder, stored_config(folder, compose([]), data))
+    subject = Subject(folder, stored_config(folder, compose([]), data, trust=trust))
     prepare_process(subject.config)
     return subject
 

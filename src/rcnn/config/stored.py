@@ -1,11 +1,14 @@
 """Reading a finished run back, to run its steps again or to start another run from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rcnn.config.schema import RunConfig, as_plain, checked
-from rcnn.config.targets import build_proposer
+from rcnn.config.targets import BUILT_IN, build_proposer
+from rcnn.data.demo import demo_data
+from rcnn.data.download import fetch_voc
+from rcnn.data.formats import READERS, open_data
 from rcnn.errors import RcnnError, refuse
 from rcnn.model.detector import Detector
 from rcnn.pipeline.run_folder import flat, read_config
@@ -14,6 +17,22 @@ from rcnn.proposals.base import Proposer
 
 _KEPT = ("warp", "padding", "mean", "precision", "image_size", "min_object_size", "tiles", "standardise", "views.")
 """`init` takes what these settings decide from the earlier run."""
+
+_OUR_CODE = [*BUILT_IN["proposals"], *READERS.values(), open_data, demo_data, fetch_voc]
+_SAFE_TARGETS = ["torch.nn.CrossEntropyLoss", *(f"{code.__module__}.{code.__name__}" for code in _OUR_CODE)]
+
+
+def _other_code(value: Any) -> Iterator[str]:
+    """Yield what in a setting would run code that we have not chosen. An interpolation can make any target."""
+    if isinstance(value, dict):
+        if "_target_" in value and value["_target_"] not in _SAFE_TARGETS:
+            yield str(value["_target_"])
+        yield from _other_code(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _other_code(item)
+    elif isinstance(value, str) and "${" in value:
+        yield value
 
 
 def _merged(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,8 +44,11 @@ def _merged(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str,
     return merged
 
 
-def stored_config(folder: Path, defaults: RunConfig, data: Path | None) -> RunConfig:
-    """Return the run's settings for one device, with its data in another place if `data` names one."""
+def stored_config(folder: Path, defaults: RunConfig, data: Path | None, *, trust: bool) -> RunConfig:
+    """Return the run's settings for one device, with its data in another place if `data` names one.
+
+    A run's folder may come from anyone, so it can name code to run only if the user has said to `trust` it.
+    """
     if not (folder / "config.yaml").is_file():
         raise RcnnError(f"{folder} is not a run's folder: it has no config.yaml. Name the folder that training wrote.")
     ours = as_plain(defaults)
@@ -40,6 +62,9 @@ def stored_config(folder: Path, defaults: RunConfig, data: Path | None) -> RunCo
         is_generated = reader["_target_"].endswith((".demo_data", ".fetch_voc"))
         reader = {"_target_": "rcnn.data.formats.open_data"} if is_generated else reader
         values["data"] |= {"root": str(data), "reader": reader | {"root": str(data)}}
+    code = list(_other_code([values["data"]["reader"], values["proposals"], values["finetune"]["loss"]]))
+    if code and not trust:
+        raise RcnnError(f"{folder} names code to run: {', '.join(code)}. If you trust that folder, add --trust")
     return checked(RunConfig, values)
 
 

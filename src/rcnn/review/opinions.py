@@ -36,7 +36,7 @@ from rcnn.review.suspects import Opinion
 log = logging.getLogger(__name__)
 
 FOLDS = 3
-_SHARE_OF_STEPS = 0.4
+_SHARE_OF_STEPS = 0.3
 _REFINER_PASSES = 2
 _MIDDLE = 0.6
 
