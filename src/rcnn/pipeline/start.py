@@ -100,13 +100,12 @@ class EarlierRun(Start):
         return max(round(1 - float(is_old.mean()), 2), _LEAST_SHARE)
 
     def method(self, method: Method, dataset: Dataset) -> Method:
-        """A network that starts from earlier weights takes fewer and smaller steps. Any other is trained in full."""
+        """A network that starts from earlier weights takes fewer steps. Any other is trained in full."""
         share = self.share_of_steps(dataset) if method.init_share == "auto" else method.init_share
         log.info("  Start: from %s, at its scale, with %.0f%% of the steps.", self.folder, 100 * share)
         parts = {"proposer_training": LearnedProposer, "refiner_training": RefineEdges, "mask_training": MaskHead}
         names = [name for name, kind in parts.items() if self.part(kind)] + (["finetune"] if self.has_head else [])
-        short = {name: shortened(getattr(method, name), share) for name in names}
-        return replace(method, **{name: replace(own, lr=own.lr * share**0.5) for name, own in short.items()})
+        return replace(method, **{name: shortened(getattr(method, name), share) for name in names})
 
     @property
     def has_head(self) -> bool:
