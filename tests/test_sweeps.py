@@ -19,7 +19,7 @@ from wandb_server import ENTITY, SWEEP, WandbServer
 from rcnn.cli.launch import compose
 from rcnn.cli.sweep import write_sweep
 from rcnn.errors import RcnnError
-from rcnn.reports.comparison import StoredRun
+from rcnn.reports.comparison import Comparison, StoredRun
 from rcnn.reports.tracking import Wandb
 
 STAGES = ("proposals", "finetune", "features", "svm", "regression", "evaluation")
@@ -103,6 +103,13 @@ def test_a_study_is_one_command_that_ends_in_a_table_with_the_papers_figures(run
     assert rcnn("train", "study=classifier", *TINY) == 0
     assert re.search(r"softmax .* 0\.509", capsys.readouterr().out)
     assert len(list(tmp_path.glob("runs/study-classifier/*/metrics.json"))) == 2
+
+
+def test_among_other_thresholds_only_the_papers_own_get_its_figures(run_dir):
+    run = StoredRun.read(run_dir)
+    other = replace(run, settings=run.settings | {"svm.negative_iou": 0.5})
+    table = Comparison([run, other], with_paper=True)
+    assert [row[table.header.index("paper")] for row in table.rows] == [0.585, None]
 
 
 def test_two_agents_on_one_cache_compute_everything_once(run_dir, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ PAPER: dict[tuple[bool, str, str], tuple[float, float | None]] = {
     (True, "fc7", "svm"): (0.542, 0.585),
     (True, "fc7", "softmax"): (0.509, None),
 }
+PAPER_THRESHOLDS = {"finetune.iou": 0.5, "svm.negative_iou": 0.3, "bbox.min_iou": 0.6}
 # Their mIoU on VOC 2011 val, by the segments' features and layer.
 PAPER_MIOU = {
     "full": {"fc6": 0.430, "fc7": 0.425},
@@ -152,7 +153,7 @@ class Comparison:
         self.rows = [
             [
                 *self._row(run),
-                *(run.paper if with_paper else ()),
+                *(self._paper(run) if with_paper else ()),
                 run.margin_of_gap(self.runs[0]),
                 run.metrics.coco.get("ap"),
             ]
@@ -163,6 +164,11 @@ class Comparison:
             for row, run in zip(self.rows, self.runs, strict=True):
                 row += [run.metrics.val.get("miou"), run.metrics.miou, _margin(run.resampled_miou)]
         self.with_paper = with_paper
+
+    def _paper(self, run: StoredRun) -> tuple[float | None, float | None]:
+        """Where the runs differ in their IoU thresholds, only the paper's own have its figures."""
+        is_like = all(run.settings[key] == value for key, value in PAPER_THRESHOLDS.items() if key in self.keys)
+        return run.paper if is_like else (None, None)
 
     def _row(self, run: StoredRun) -> list[object]:
         settings = [str(run.settings.get(key)) for key in self.keys]
