@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -189,12 +190,17 @@ def test_planted_faults_are_found_accepted_in_the_browser_and_mended(learned_run
     assert cached(cache_dir, "weights", "maps") == weights
 
 
-def test_a_run_on_crops_is_reviewed_in_every_split(run_dir):
+def test_a_run_on_crops_is_reviewed_in_every_split(run_dir, shapes):
+    shutil.copytree(shapes, "data")
+    for name in ("train0000", "test0000"):
+        labels = Path(f"data/Annotations/{name}.xml")
+        labels.write_text(re.sub(r"<object>.*?</object>", r"\g<0>\g<0>", labels.read_text(), count=1, flags=re.DOTALL))
     before = sorted(run_dir.rglob("*"))
-    assert rcnn("review", run_dir, "--out", "out", "--json", "out/suspects.json") == 0
+    assert rcnn("review", run_dir, "--data", "data", "--out", "out", "--json", "out/suspects.json") == 0
     suspects = json.loads(Path("out/suspects.json").read_text())
-    scores = [own["score"] for own in suspects]
-    assert scores == sorted(scores, reverse=True) and {own["split"] for own in suspects} >= {"train", "test"}
+    assert [own["score"] for own in suspects] == sorted((own["score"] for own in suspects), reverse=True)
+    first = {(Path(own["path"]).stem, own["kind"], own["split"] == "test") for own in suspects[:2]}
+    assert first == {("train0000", "repeated box", False), ("test0000", "repeated box", True)}
     assert sorted(run_dir.rglob("*")) == before
 
 
