@@ -34,6 +34,8 @@ def meanings(settings: type) -> dict[str, str]:
 def values_of(field: dict) -> str:
     if "anyOf" in field:
         return " or ".join(values_of(choice) for choice in field["anyOf"])
+    if "const" in field:
+        return field["const"]
     if "enum" in field:
         return ", ".join(field["enum"])
     bounds = ", ".join(f"{sign} {field[key]:g}" for key, sign in BOUNDS.items() if key in field)
