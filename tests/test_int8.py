@@ -1,9 +1,12 @@
 import json
+import logging
 
 import pytest
+import torch
 from helpers import REPO, metrics, rcnn
 
 from rcnn import Detector, RcnnError
+from rcnn.model.graphs import Input, trace, with_int8_matrices
 
 
 def test_an_int8_copy_gives_nearly_the_same_features_and_score(run_dir, detector, shapes, tmp_path):
@@ -18,3 +21,9 @@ def test_an_int8_copy_gives_nearly_the_same_features_and_score(run_dir, detector
     assert json.loads((tmp_path / "scores.json").read_text())["map"] == pytest.approx(metrics(run_dir)["map"], abs=0.05)
     with pytest.raises(RcnnError, match="an int8 trunk already"):
         small.quantise([photo])
+
+
+def test_quantising_leaves_the_programs_logging_alone(monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    with_int8_matrices(trace(torch.nn.Linear(256, 256).eval(), Input(torch.zeros(1, 2, 256))))
+    assert logging.getLogger().handlers == []
