@@ -18,7 +18,7 @@ from rcnn.proposals.base import Proposer
 _KEPT = ("warp", "padding", "mean", "precision", "image_size", "min_object_size", "tiles", "standardise", "views.")
 """`init` takes what these settings decide from the earlier run."""
 
-_OUR_CODE = [*BUILT_IN["proposals"], *READERS.values(), open_data, demo_data, fetch_voc]
+_OUR_CODE: list[Any] = [*BUILT_IN["proposals"], *READERS.values(), open_data, demo_data, fetch_voc]
 _SAFE_TARGETS = ["torch.nn.CrossEntropyLoss", *(f"{code.__module__}.{code.__name__}" for code in _OUR_CODE)]
 
 
