@@ -195,6 +195,8 @@ def test_a_run_on_crops_is_reviewed_in_every_split(run_dir, shapes):
     for name in ("train0000", "test0000"):
         labels = Path(f"data/Annotations/{name}.xml")
         labels.write_text(re.sub(r"<object>.*?</object>", r"\g<0>\g<0>", labels.read_text(), count=1, flags=re.DOTALL))
+    background = Path("data/Annotations/train0001.xml")
+    background.write_text(re.sub(r"<object>.*</object>", "", background.read_text(), flags=re.DOTALL))
     before = sorted(run_dir.rglob("*"))
     assert rcnn("review", run_dir, "--data", "data", "--out", "out", "--json", "out/suspects.json") == 0
     suspects = json.loads(Path("out/suspects.json").read_text())

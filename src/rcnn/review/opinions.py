@@ -44,10 +44,8 @@ _MIDDLE = 0.6
 def _learner(method: Method, run: EarlierRun, job: Job) -> tuple[Method, Encoder]:
     """Return the method and the encoder with which a fold starts. The encoder gives the maps that the run cached."""
     method, encoder = without_validation(method), deepcopy(run.detector.encoder)
-    brief = {
-        name: shortened(getattr(method, name), _SHARE_OF_STEPS) for name in ("proposer_training", "refiner_training")
-    }
-    method = replace(method, **brief)
+    names = "proposer_training", "refiner_training"
+    method = replace(method, **{name: shortened(getattr(method, name), _SHARE_OF_STEPS) for name in names})
     if method.regions == "shared" and method.finetune.steps and not method.finetune.train_trunk:
         untrained = backbone_for(method)
         encoder.backbone.neck, encoder.backbone.head = untrained.neck, untrained.head
