@@ -201,8 +201,8 @@ def test_a_run_on_crops_is_reviewed_in_every_split(run_dir, shapes):
     assert rcnn("review", run_dir, "--data", "data", "--out", "out", "--json", "out/suspects.json") == 0
     suspects = json.loads(Path("out/suspects.json").read_text())
     assert [own["score"] for own in suspects] == sorted((own["score"] for own in suspects), reverse=True)
-    first = {(Path(own["path"]).stem, own["kind"], own["split"] == "test") for own in suspects[:2]}
-    assert first == {("train0000", "repeated box", False), ("test0000", "repeated box", True)}
+    first = {(Path(own["path"]).stem, own["kind"], own["split"]) for own in suspects[:2]}
+    assert first == {("train0000", "repeated box", "train"), ("test0000", "repeated box", "test")}
     assert sorted(run_dir.rglob("*")) == before
 
 

@@ -37,11 +37,16 @@ _LEAST_SHARE = 0.35
 _BOX_OUTPUTS = 4
 
 
-def shortened(settings: S, share: float) -> S:
+def _shortened(settings: S, share: float) -> S:
     """Return the settings of a training that takes this share of the steps."""
     steps = settings.steps if settings.steps in ("auto", 0) else max(round(share * int(settings.steps)), 1)
     decay_every = max(round(share * settings.decay_every), 1)
     return replace(settings, steps=steps, auto_steps=share * settings.auto_steps, decay_every=decay_every)
+
+
+def with_fewer_steps(method: Method, trainings: Sequence[str], share: float) -> Method:
+    """Return the method in which each of the named trainings, such as "finetune", takes this share of its steps."""
+    return replace(method, **{name: _shortened(getattr(method, name), share) for name in trainings})
 
 
 class Start:
@@ -105,7 +110,7 @@ class EarlierRun(Start):
         log.info("  Start: from %s, at its scale, with %.0f%% of the steps.", self.folder, 100 * share)
         parts = {"proposer_training": LearnedProposer, "refiner_training": RefineEdges, "mask_training": MaskHead}
         names = [name for name, kind in parts.items() if self.part(kind)] + (["finetune"] if self.has_head else [])
-        return replace(method, **{name: shortened(getattr(method, name), share) for name in names})
+        return with_fewer_steps(method, names, share)
 
     @property
     def has_head(self) -> bool:

@@ -27,7 +27,7 @@ from rcnn.pipeline.fitting import Fitted, fit_parts
 from rcnn.pipeline.folds import Fold, data_of, join, without_validation
 from rcnn.pipeline.job import Job, OwnParts
 from rcnn.pipeline.settings import Method
-from rcnn.pipeline.start import EarlierRun, Start, shortened
+from rcnn.pipeline.start import EarlierRun, Start, with_fewer_steps
 from rcnn.pipeline.views import Views
 from rcnn.regions import Regions
 from rcnn.review.signs import LabelOpinion
@@ -44,12 +44,11 @@ _MIDDLE = 0.6
 def _learner(method: Method, run: EarlierRun, job: Job) -> tuple[Method, Encoder]:
     """Return the method and the encoder with which a fold starts. The encoder gives the maps that the run cached."""
     method, encoder = without_validation(method), deepcopy(run.detector.encoder)
-    names = "proposer_training", "refiner_training"
-    method = replace(method, **{name: shortened(getattr(method, name), _SHARE_OF_STEPS) for name in names})
+    method = with_fewer_steps(method, ["proposer_training", "refiner_training"], _SHARE_OF_STEPS)
     if method.regions == "shared" and method.finetune.steps and not method.finetune.train_trunk:
         untrained = backbone_for(method)
         encoder.backbone.neck, encoder.backbone.head = untrained.neck, untrained.head
-        return replace(method, finetune=shortened(method.finetune, _SHARE_OF_STEPS)), encoder.to(job.device)
+        return with_fewer_steps(method, ["finetune"], _SHARE_OF_STEPS), encoder.to(job.device)
     # A new network would have to encode every region again, so the folds share the run's and fit their own SVMs.
     encoder.backbone.head_is_pretrained = run.has_head
     svm = replace(method.svm, layer=method.svm.layer if method.classifier == "svm" else "fc7")

@@ -8,6 +8,7 @@ import torch
 
 from rcnn.boxes import paired_iou
 from rcnn.data.records import Record
+from rcnn.evaluation.voc import Objects
 
 _LEAST_CONFIDENCE = 1e-5
 _USUAL_PERCENTILE = 75
@@ -65,9 +66,8 @@ def signs_of(opinions: Mapping[Record, LabelOpinion]) -> dict[Record, list[Signs
     detector fails on a class that it has not learned.
     """
     confidences, moved, looks = map(np.concatenate, zip(*opinions.values(), strict=True))
-    boxes = np.concatenate([record.boxes for record in opinions])
-    labels = np.concatenate([record.labels for record in opinions])
-    images = np.repeat(range(len(opinions)), [len(record.labels) for record in opinions])
+    objects = Objects.of(list(opinions))
+    boxes, labels, images = objects.boxes, objects.labels, objects.images
     own_class = np.arange(len(labels)), labels
 
     in_any = confidences.sum(axis=1) + _LEAST_CONFIDENCE
